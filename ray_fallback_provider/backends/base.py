@@ -1,0 +1,142 @@
+"""The interface of a back end. `tests/backends/test_contract.py` holds every back end to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from ray_fallback_provider.backends.errors import Refusal
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.bootstrapped import OfferingGroup
+from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.models import Market, ProviderConfig
+from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.config.pools import Pool, Site
+
+
+class State(Enum):
+    QUEUED = "queued"  # waiting in line, perhaps for hours; no machine yet
+    PENDING = "pending"
+    RUNNING = "running"
+    STOPPED = "stopped"  # or stopping; it can be started again
+    GONE = "gone"  # or on its way out
+
+
+@dataclass(frozen=True)
+class Instance:
+    id: str  # unique across sites, and safe unquoted in a shell: Ray exports it so
+    site: Site
+    zone: str
+    market: Market
+    instance_type: str
+    state: State
+    tags: Mapping[str, str]  # under Ray's names, whatever the cloud stores
+    internal_ip: str | None = None
+    external_ip: str | None = None
+    refusal: Refusal | None = None  # why it is gone or queued, when that tells us about the offering
+
+    @property
+    def live(self) -> bool:
+        return self.state in (State.QUEUED, State.PENDING, State.RUNNING)
+
+    @property
+    def node_type(self) -> str:
+        return self.tags.get(tags.NODE_TYPE, "")
+
+    @property
+    def is_head(self) -> bool:
+        return self.tags.get(tags.KIND) == tags.HEAD
+
+
+@dataclass(frozen=True)
+class LaunchRequest:
+    offering: Offering
+    count: int
+    whole: bool  # all `count` or none; otherwise as many as there are
+    token: str  # a UUID
+    tags: Mapping[str, str]  # complete: the cluster's name and the token are among them
+    restart: tuple[str, ...] = ()  # `count` stopped instances to retag and start, in place of new ones
+
+
+@dataclass(frozen=True)
+class Notice:
+    """The cloud is about to take an instance away: it is time to drain it."""
+
+    instance_id: str
+    deadline: float
+    refusal: Refusal  # why, and what to rest; Scope.NOTHING for a time limit
+
+
+@dataclass(frozen=True)
+class BootstrapContext:
+    config: dict[str, Any]  # the whole cluster config, with its defaults
+    home: Site  # the head's
+    stock_aws: Callable[[dict[str, Any]], dict[str, Any]]  # Ray's own `bootstrap_aws`
+    warn: Callable[[str], None]
+
+
+class Backend(ABC):
+    """One cluster's instances in one site. It never touches an instance of another cluster.
+
+    Methods are called from several threads at once. They may block, for a bounded time, and they pace
+    their own calls to the cloud's limits. They raise CloudError, or ConfigError while bootstrapping.
+    """
+
+    def __init__(self, site: Site, provider: ProviderConfig, cluster_name: str, clock: Clock) -> None:
+        """Makes no call. The site's pools may since have left `provider`."""
+        self.site = site
+        self.provider = provider
+        self.cluster_name = cluster_name
+        self.clock = clock
+
+    @abstractmethod
+    def bootstrap_home(self, context: BootstrapContext) -> None:
+        """Prepare the head's site: its identity, SSH key and network. Edits `context.config` in place."""
+
+    @abstractmethod
+    def bootstrap_pool(
+        self, context: BootstrapContext, pool: Pool, node_types: Sequence[str]
+    ) -> list[OfferingGroup]:
+        """Prepare a pool, after the home site. A node type that is not sold there gets no group."""
+
+    @abstractmethod
+    def check(self, config: Mapping[str, Any], pool: Pool, node_types: Sequence[str]) -> list[Problem]:
+        """What would stop this pool from launching. It creates and changes nothing."""
+
+    @abstractmethod
+    def launch(self, request: LaunchRequest) -> list[Instance]:
+        """One try, giving at least one instance. The same request again, from any process, adds none."""
+
+    @abstractmethod
+    def list_instances(self) -> list[Instance]:
+        """Every instance that is not gone, and any that the cloud still shows as gone. Never a part."""
+
+    @abstractmethod
+    def look_up(self, ids: Sequence[str]) -> list[Instance]:
+        """Ask by id. One that is surely gone comes back as GONE; one that may only lag is left out."""
+
+    @abstractmethod
+    def terminate(self, ids: Sequence[str]) -> None:
+        """End these for good. One that is gone already is no error; one that cannot be seen yet is."""
+
+    @abstractmethod
+    def set_tags(self, instance_id: str, new: Mapping[str, str]) -> None:
+        """Add or overwrite these tags, and keep the others."""
+
+    def release(self, instances: Sequence[Instance]) -> None:
+        """Give up nodes that served well. A back end that can start them again may only stop them."""
+        self.terminate([instance.id for instance in instances])
+
+    def notices(self, instances: Sequence[Instance]) -> list[Notice]:
+        """Which of these, just listed, are about to be taken away."""
+        return []
+
+    def has_room(self, offering: Offering, count: int) -> bool:
+        """Whether a launch looks likely to start at once. Asked before we give up a place in line."""
+        return True
+
+    def command_runner(self, instance: Instance) -> Any | None:
+        """A runner with Ray's `CommandRunnerInterface`, for a node that is not reached by SSH."""
+        return None

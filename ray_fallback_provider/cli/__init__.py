@@ -1,0 +1,1 @@
+"""The `ray-fallback` command."""

@@ -1,0 +1,1 @@
+"""What the user wrote, checked, and what bootstrapping adds to it."""

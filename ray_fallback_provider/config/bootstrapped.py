@@ -1,0 +1,50 @@
+"""What bootstrapping learns from the clouds. It is stored under `provider._bootstrap`.
+
+Ray parses the whole file again in every round, so this is kept short: offerings are made from it on demand.
+"""
+
+from typing import Any
+
+from ray_fallback_provider.config.models import Market, Model
+
+
+class Place(Model):
+    """One way into a zone. A zone with two subnets, or two reservations, has two."""
+
+    zone: str
+    subnet: str = ""
+    stock_id: str = ""  # names a stock apart from the zone's own: a reservation, a Slurm queue
+    price: float | None = None  # today's price where it differs by zone, as spot prices do
+    settings: dict[str, Any] = {}  # the back end's own
+
+
+class OfferingGroup(Model):
+    """One node type in one pool, and the places where it is sold, in the order to try them."""
+
+    pool: str
+    node_type: str
+    instance_type: str  # on Slurm, the node type's name
+    market: Market
+    places: tuple[Place, ...]
+    resources: dict[str, int]  # the catalog's; what the user states overrides them
+    node_config: dict[str, Any]  # the node type's with the pool's on top, fit for the pool's site
+    on_demand_price: float | None = None
+    quota_group: str = ""  # instance types that share a quota share this
+    one_zone: bool = False  # its gangs must stay in one zone: EFA, or a cloud placement group
+    launch_hash: str = ""  # Ray's hash of node_config and auth
+
+
+class NodeTypeFacts(Model):
+    """What the provider, which sees only its own section, must know of a node type."""
+
+    resources: dict[str, float]
+    labels: dict[str, str] = {}
+    priority: int = 0
+
+
+class Bootstrapped(Model):
+    home: str  # the head's site
+    node_types: dict[str, NodeTypeFacts]
+    head: tuple[OfferingGroup, ...]
+    workers: tuple[OfferingGroup, ...]
+    unusable: dict[str, str] = {}  # pool name: why

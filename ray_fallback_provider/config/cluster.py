@@ -1,0 +1,64 @@
+"""A bootstrapped cluster config, in the form that planning and launching read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ray_fallback_provider.config.bootstrapped import Bootstrapped
+from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.offerings import Offering, make_offerings
+from ray_fallback_provider.config.parsing import BOOTSTRAP_KEY, parse_provider
+from ray_fallback_provider.config.pools import Pool, pools_of
+
+
+@dataclass(frozen=True)
+class NodeType:
+    name: str
+    resources: Mapping[str, float]
+    min_workers: int
+    max_workers: int
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    provider: ProviderConfig
+    bootstrapped: Bootstrapped
+    pools: tuple[Pool, ...]
+    node_types: Mapping[str, NodeType]  # by name, sorted: Ray does not keep the file's order
+    offerings: tuple[Offering, ...]  # for workers
+    head_node_type: str
+    max_workers: int
+    upscaling_speed: float
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Cluster":
+        if BOOTSTRAP_KEY not in config["provider"]:
+            raise ConfigError.at(
+                ("provider",),
+                "this config has not been bootstrapped",
+                "Pass it through FallbackNodeProvider.bootstrap_config first, as `ray up` does.",
+            )
+        provider = parse_provider(config["provider"])
+        bootstrapped = Bootstrapped.model_validate(config["provider"][BOOTSTRAP_KEY])
+        head, max_workers = config["head_node_type"], config["max_workers"]
+        return cls(
+            name=config["cluster_name"],
+            provider=provider,
+            bootstrapped=bootstrapped,
+            pools=pools_of(provider),
+            node_types={
+                name: NodeType(
+                    name,
+                    spec.get("resources", {}),
+                    spec.get("min_workers", 0),
+                    spec.get("max_workers", 0 if name == head else max_workers),
+                )
+                for name, spec in sorted(config["available_node_types"].items())
+            },
+            offerings=make_offerings(provider, bootstrapped, bootstrapped.workers),
+            head_node_type=head,
+            max_workers=max_workers,
+            upscaling_speed=config.get("upscaling_speed", 1.0),
+        )

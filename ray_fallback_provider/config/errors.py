@@ -1,0 +1,35 @@
+"""Errors in what the user wrote."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake: where it is in the file, what is wrong, and what to do about it."""
+
+    path: KeyPath
+    message: str
+    remedy: str
+    line: int | None = None
+
+    @property
+    def key(self) -> str:
+        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path).lstrip(".")
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.message}. {self.remedy}" if self.path else f"{self.message}. {self.remedy}"
+
+
+class ConfigError(ValueError):
+    """Every problem that was found, so that the user can mend them in one go."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(problems)
+        super().__init__("\n".join(map(str, self.problems)))
+
+    @classmethod
+    def at(cls, path: KeyPath, message: str, remedy: str) -> "ConfigError":
+        return cls([Problem(path, message, remedy)])

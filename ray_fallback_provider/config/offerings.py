@@ -1,0 +1,124 @@
+"""Offerings: every node type in every zone and market that the file allows."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ray_fallback_provider.config.bootstrapped import Bootstrapped, OfferingGroup, Place
+from ray_fallback_provider.config.labels import node_labels
+from ray_fallback_provider.config.models import Market, ProviderConfig
+from ray_fallback_provider.config.pools import Pool, Site, default_pool, pools_of
+
+
+@dataclass(frozen=True)
+class Offering:
+    """One node type in one zone of one pool. Two offerings are equal when their keys are."""
+
+    key: str
+    pool: Pool = field(compare=False, repr=False)
+    group: OfferingGroup = field(compare=False, repr=False)
+    place: Place = field(compare=False, repr=False)
+    resources: Mapping[str, float] = field(compare=False, repr=False)
+    labels: Mapping[str, str] = field(compare=False, repr=False)
+    pool_index: int = field(compare=False, repr=False)
+    zone_index: int = field(compare=False, repr=False)
+    priority: int = field(compare=False, repr=False)
+    price: float | None = field(compare=False, repr=False)  # USD an hour; ranking uses it
+    top_price: float | None = field(compare=False, repr=False)  # spot can rise to this; caps use it
+
+    @property
+    def node_type(self) -> str:
+        return self.group.node_type
+
+    @property
+    def zone(self) -> str:
+        return self.place.zone
+
+    @property
+    def market(self) -> Market:
+        return self.group.market
+
+    @property
+    def site(self) -> Site:
+        return self.pool.site
+
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
+    @property
+    def queues(self) -> bool:
+        """Whether a launch here waits in line, where a cloud would refuse it."""
+        return self.site.cloud == "slurm"
+
+    @property
+    def billed_hourly(self) -> bool:
+        return self.market != "reserved" and not self.queues
+
+    def __str__(self) -> str:
+        market = "" if self.queues else f"{self.market}, "
+        return f"{self.node_type} in {self.zone} ({market}pool {self.pool.name})"
+
+
+def make_offerings(
+    provider: ProviderConfig, bootstrapped: Bootstrapped, groups: Iterable[OfferingGroup]
+) -> tuple[Offering, ...]:
+    """In the order of `groups` and of their places."""
+    pools = {pool.name: (index, pool) for index, pool in enumerate(pools_of(provider))}
+    # The head has a pool of its own when none of the user's will take it.
+    heads_own = (len(pools), default_pool(provider, Site.parse(bootstrapped.home).cloud))
+    return tuple(
+        offering
+        for group in groups
+        for offering in _offerings(provider, bootstrapped, group, *pools.get(group.pool, heads_own))
+    )
+
+
+def _offerings(
+    provider: ProviderConfig, bootstrapped: Bootstrapped, group: OfferingGroup, pool_index: int, pool: Pool
+) -> Iterator[Offering]:
+    facts = bootstrapped.node_types[group.node_type]
+    zones = list(dict.fromkeys([*pool.zones, *(place.zone for place in group.places)]))
+    for place in group.places:
+        labels = node_labels(
+            site=pool.site,
+            zone=place.zone,
+            market=group.market,
+            pool=pool.name,
+            node_type=group.node_type,
+            resources=facts.resources,
+            static=facts.labels,
+        )
+        # A static label that names a place restricts the node type to it.
+        if any(labels[key] != value for key, value in facts.labels.items()):
+            continue
+        price, top_price = _prices(provider, pool, group, place)
+        key = (pool.name, group.node_type, group.market, place.zone, place.subnet, place.stock_id)
+        yield Offering(
+            key="/".join(filter(None, key)),
+            pool=pool,
+            group=group,
+            place=place,
+            resources=facts.resources,
+            labels=labels,
+            pool_index=pool_index,
+            zone_index=zones.index(place.zone),
+            priority=facts.priority,
+            price=price,
+            top_price=top_price,
+        )
+
+
+def _prices(
+    provider: ProviderConfig, pool: Pool, group: OfferingGroup, place: Place
+) -> tuple[float | None, float | None]:
+    name = group.instance_type
+    if name in pool.prices:
+        return pool.prices[name], pool.prices[name]
+    if group.market == "reserved":
+        return 0.0, 0.0
+    stated = provider.prices.get(name)
+    if stated is not None:
+        return stated, stated
+    if pool.site.cloud == "slurm":
+        return 0.0, 0.0
+    return group.on_demand_price if place.price is None else place.price, group.on_demand_price

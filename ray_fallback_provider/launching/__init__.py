@@ -1,0 +1,1 @@
+"""Carries plans out: claims, shortages, the journal and the view of the fleet."""

@@ -1,0 +1,1 @@
+"""What to launch for the pending demand. Pure: no clock, no cloud, no I/O."""

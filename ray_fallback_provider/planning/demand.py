@@ -1,0 +1,87 @@
+"""What is pending, in shapes with counts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+
+
+@dataclass(frozen=True, order=True)
+class Requirement:
+    """One line of a label selector. A node without the label meets only a negated one."""
+
+    key: str
+    values: tuple[str, ...]
+    negated: bool = False
+
+    def met_by(self, labels: Mapping[str, str]) -> bool:
+        return (labels.get(self.key) in self.values) != self.negated
+
+
+Selector = tuple[Requirement, ...]
+
+
+@dataclass(frozen=True, order=True)
+class Bundle:
+    resources: tuple[tuple[str, float], ...]  # sorted by name, with no zero
+    selectors: tuple[Selector, ...] = ()  # fallbacks, in the workload's order; none allows every node
+
+    @classmethod
+    def of(cls, resources: Mapping[str, float], selectors: tuple[Selector, ...] = ()) -> "Bundle":
+        return cls(tuple(sorted((name, float(n)) for name, n in resources.items() if n)), selectors)
+
+    @property
+    def gpus(self) -> float:
+        return dict(self.resources).get("GPU", 0.0)
+
+
+Bundles = tuple[tuple[Bundle, int], ...]  # sorted shapes, each with its count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    key: str  # the same in every round
+    waited: float = 0  # seconds for which it has needed nodes; `wait_seconds` is measured against it
+    avoid: frozenset[str] = frozenset()  # nodes where it fits on paper, but Ray does not place it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tasks(Demand):
+    """Loose tasks or actors of one shape."""
+
+    bundle: Bundle
+    count: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to place a gang."""
+
+    bundles: Bundles
+    strategy: Strategy = "PACK"
+    topology: str | None = None  # a label whose value all of its nodes must share
+    within: Selector = ()  # what all of its nodes must match, such as the zone of a gang that lost one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gang(Demand):
+    layouts: tuple[Layout, ...]  # fallbacks, in the workload's order
+    group_id: str = ""  # Ray's id of the placement group; it changes when Train remakes the gang
+    whole_only: bool = False  # it was rolled back lately, so do not put it together from short deliveries
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceRequest(Demand):
+    """`request_resources`: a floor on the cluster's total size, never an addition to pending work."""
+
+    bundles: Bundles
+    booked: tuple[tuple[str, Bundles], ...] = ()  # by gang key: these count only if that gang is served
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replacement(Demand):
+    """One new node that can hold `bundle`, bought before the work that will move to it is pending."""
+
+    bundle: Bundle
+    before_pool: int | None = None  # only pools with a lower index will do

@@ -1,0 +1,50 @@
+"""Everything that a plan depends on, besides the config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ray_fallback_provider.planning.demand import Bundle, Gang, Replacement, ResourceRequest, Tasks
+
+Load = tuple[tuple[str, Bundle, int], ...]  # what one node is for: demand key, shape, count
+
+MIN_WORKERS_KEY = "min_workers:{}"  # the demand key of a node type's `min_workers`
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node that is running, booting or in flight. Every one counts against the limits."""
+
+    id: str
+    node_type: str
+    labels: Mapping[str, str]
+    total: Mapping[str, float]
+    free: Mapping[str, float]
+    top_price: float = 0
+    is_head: bool = False
+    joined: bool = True  # its raylet runs
+    leaving: bool = False  # it is draining or being terminated, and hosts nothing more
+    part: bool = False  # bought for a gang that is not whole: other work may share it only with a served gang
+    load: Load = ()  # what it was bought for; following it again keeps a plan from buying twice
+    groups: frozenset[str] = frozenset()  # ids of the placement groups that have bundles on it
+
+
+@dataclass(frozen=True)
+class Stock:
+    """What the shortages say of one offering."""
+
+    at_most: int  # nodes that are worth asking for
+    cause: str  # "stockout", "quota", ...
+    detail: str  # the cloud's code and words
+    worth_waiting: bool = True  # if not, its pool's `wait_seconds` holds nothing back
+    shared: str = ""  # offerings with the same value draw on the same `at_most`, as under one quota
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    nodes: tuple[Node, ...] = ()
+    gangs: tuple[Gang, ...] = ()  # oldest first
+    tasks: tuple[Tasks, ...] = ()
+    requests: tuple[ResourceRequest, ...] = ()
+    replacements: tuple[Replacement, ...] = ()
+    stock: Mapping[str, Stock] = field(default_factory=dict)  # by offering key; absent means plenty
+    min_workers_waited: Mapping[str, float] = field(default_factory=dict)  # seconds, by node type

@@ -1,0 +1,1 @@
+"""Local stand-ins for the clouds, and nodes as local processes."""
