@@ -1,0 +1,1 @@
+"""Several Ray nodes on one host, each with its own ports, files and processes."""

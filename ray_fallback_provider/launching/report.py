@@ -1,0 +1,65 @@
+"""What the autoscaler knew in its latest round. `ray-fallback status` and the metrics show it."""
+
+from typing import Literal
+
+from ray_fallback_provider.config.models import Model
+
+REPORT_FILE = "report.json"  # in the cluster's state folder; the autoscaler never reads it back
+
+
+class NodeRow(Model):
+    id: str
+    node_type: str
+    pool: str
+    cloud: str
+    zone: str
+    market: str
+    state: Literal["launching", "queued", "booting", "running", "leaving"]
+    gpus: float
+    usd_per_hour: float | None  # None: the price is unknown
+    is_head: bool = False
+
+
+class ShortageRow(Model):
+    what: str  # such as "p4d.24xlarge in eu-west-1a (spot)"
+    scope: str
+    cause: str
+    detail: str  # the cloud's code and words
+    next_try: float  # seconds since the epoch
+
+
+class WaitingRow(Model):
+    what: str
+    cause: str  # one of the planner's, or "fragmentation"
+    sentence: str  # why it waits, and what would help
+    seconds: float
+    is_gang: bool = False
+
+
+class Event(Model):
+    at: float
+    kind: str  # "refusal", "launch", "fallback", "rollback", "waiting", "interruption", "move", "warning"
+    message: str
+
+
+class Attempts(Model):
+    """Launch calls since the autoscaler started."""
+
+    pool: str
+    zone: str
+    outcome: str  # "launched", "short", "throttled", "unknown", or the cause of a refusal
+    count: int
+
+
+class Report(Model):
+    cluster: str
+    at: float
+    nodes: tuple[NodeRow, ...] = ()
+    shortages: tuple[ShortageRow, ...] = ()
+    waiting: tuple[WaitingRow, ...] = ()
+    events: tuple[Event, ...] = ()  # the latest, oldest first
+    attempts: tuple[Attempts, ...] = ()
+    seconds_to_capacity: tuple[float, ...] = ()  # of each demand whose wait for nodes ended in this round
+    max_usd_per_hour: float | None = None
+    unusable_pools: dict[str, str] = {}  # name: why
+    unlisted_sites: dict[str, str] = {}  # sites whose listing fails: why
