@@ -1,0 +1,159 @@
+"""Starts the stand-ins, and makes the environment in which a client sees them and no real cloud."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.sandbox.ledger import Ledger
+from ray_fallback_provider.sandbox.scenario import Scenario
+
+# For each cloud: its stand-in's module and class, the library that it needs, and the extra that brings it.
+_STAND_INS = {
+    "aws": ("ec2", "Ec2StandIn", "moto", "sandbox"),
+    "gcp": ("gce", "GceStandIn", "google.cloud.compute_v1", "gcp"),
+}
+
+# Whatever could lead a client to a real account, a real Slurm or another Ray.
+_FOREIGN_PREFIXES = (
+    "AWS_",
+    "BOTO_",
+    "GOOGLE_",
+    "GCLOUD_",
+    "GCE_",
+    "CLOUDSDK_",
+    "SLURM_",
+    "SBATCH_",
+    "RAY_AUTH_TOKEN",
+    "RAY_OVERRIDE_",
+    "RAY_FALLBACK_",
+    "RAY_REDIS_",
+    "XDG_",
+)
+_FOREIGN_NAMES = (
+    "RAY_TMPDIR",
+    "RAY_HEAD_IP",
+    "RAY_CLOUD_INSTANCE_ID",
+    "RAY_NODE_TYPE_NAME",
+    "RAY_START_HOOK",
+    "SSH_AUTH_SOCK",
+    "TMUX",
+    "STY",
+)
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
+
+
+def _is_foreign(name: str) -> bool:
+    is_address = name.startswith("RAY_") and name.endswith("_ADDRESS")
+    # A proxy would carry calls to 127.0.x.y off this machine: `no_proxy` takes no ranges in most clients.
+    is_proxy = name.lower() in _PROXIES
+    return is_address or is_proxy or name.startswith(_FOREIGN_PREFIXES) or name in _FOREIGN_NAMES
+
+
+def private_environment(outer: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """`outer` without credentials or addresses, and with a HOME and a TMPDIR that are made in `folder`."""
+    home, temp = folder / "home", folder / "tmp"
+    home.mkdir(exist_ok=True)
+    temp.mkdir(exist_ok=True)
+    user_base = outer.get("PYTHONUSERBASE") or import_module("site").getuserbase()
+    return {
+        **{name: value for name, value in outer.items() if not _is_foreign(name)},
+        "HOME": str(home),
+        "TMPDIR": str(temp),
+        "PYTHONUSERBASE": user_base,  # packages from `pip install --user` stay in reach
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "BOTO_CONFIG": os.devnull,  # or boto3 reads credentials from /etc/boto.cfg
+        "NO_GCE_CHECK": "true",
+        "SLURM_CONF": os.devnull,  # or a Slurm pool reaches this machine's real Slurm
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+
+def is_installed(cloud: str) -> bool:
+    try:
+        return find_spec(_STAND_INS[cloud][2]) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def clouds_for(scenario: Scenario) -> list[str]:
+    """AWS, and each other cloud that is installed or that the scenario names."""
+    named = {entry.cloud for entry in (*scenario.capacity, *scenario.faults)}
+    return [cloud for cloud in _STAND_INS if cloud == "aws" or cloud in named or is_installed(cloud)]
+
+
+def require(clouds: Iterable[str]) -> None:
+    for cloud in clouds:
+        if not is_installed(cloud):
+            *_, library, extra = _STAND_INS[cloud]
+            raise ConfigError.at(
+                (),
+                f"the stand-in for {cloud} needs {library}, which is not installed",
+                f"Install this package with its `{extra}` extra: pip install '.[{extra}]' in its checkout.",
+            )
+
+
+@contextmanager
+def stand_ins(
+    ledger: Ledger, clouds: Iterable[str], folder: Path, export: Callable[[Mapping[str, str]], None]
+) -> Iterator[None]:
+    """Run these clouds, and the scenario's Slurm. `export` gets the variables that lead to each."""
+    clouds = list(clouds)
+    require(clouds)
+    with ExitStack() as stack:
+        for cloud in clouds:
+            package, name, *_ = _STAND_INS[cloud]
+            stand_in = getattr(import_module(f"{__package__}.{package}.standin"), name)(ledger)
+            stack.enter_context(stand_in)
+            export(stand_in.environment())
+        if ledger.scenario.slurm:
+            (folder / "slurm").mkdir()
+            module = import_module(f"{__package__}.slurm.standin")
+            slurm = module.SlurmStandIn(ledger.scenario.slurm, folder / "slurm")
+            stack.enter_context(slurm)
+            export(slurm.environment())
+        yield
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Make these the whole environment of this process, for a while."""
+    before, temp_before = dict(os.environ), tempfile.tempdir
+    _replace_environment(variables)
+    tempfile.tempdir = None  # it caches TMPDIR
+    try:
+        yield
+    finally:
+        _replace_environment(before)
+        tempfile.tempdir = temp_before
+
+
+def _replace_environment(variables: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+@contextmanager
+def local_clouds(
+    scenario: Scenario | None = None, clock: Clock | None = None, clouds: Iterable[str] = ("aws", "gcp")
+) -> Iterator[Ledger]:
+    """Stand-ins in this process, whose cloud clients reach only them meanwhile. No raylet is started.
+
+    Google's stand-in is left out where its client is not installed, unless it is all that was asked for.
+    """
+    asked = list(clouds)
+    wanted = [cloud for cloud in asked if cloud == "aws" or len(asked) == 1 or is_installed(cloud)]
+    ledger = Ledger(scenario, clock)
+    with (
+        tempfile.TemporaryDirectory(prefix="rfb-") as folder,
+        environment(private_environment(os.environ, Path(folder))),
+        stand_ins(ledger, wanted, Path(folder), os.environ.update),
+    ):
+        ledger.started_at = ledger.clock.now()  # a scenario's delays count from when the clouds are up
+        yield ledger
