@@ -22,13 +22,22 @@ class Problem:
     def __str__(self) -> str:
         return f"{self.key}: {self.message}. {self.remedy}" if self.path else f"{self.message}. {self.remedy}"
 
+    def in_file(self, file: str | None) -> str:
+        """As a compiler would put it, so that editors and terminals can jump there."""
+        where = ":".join(str(part) for part in (file, self.line) if part is not None)
+        return f"{where}: {self}" if file else str(self)
+
 
 class ConfigError(ValueError):
     """Every problem that was found, so that the user can mend them in one go."""
 
-    def __init__(self, problems: Iterable[Problem]) -> None:
+    def __init__(self, problems: Iterable[Problem], file: str | None = None) -> None:
         self.problems = tuple(problems)
-        super().__init__("\n".join(map(str, self.problems)))
+        self.file = file
+        super().__init__("\n".join(problem.in_file(file) for problem in self.problems))
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.problems, self.file)
 
     @classmethod
     def at(cls, path: KeyPath, message: str, remedy: str) -> "ConfigError":

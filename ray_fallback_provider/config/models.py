@@ -1,78 +1,216 @@
-"""The `provider` section of a cluster file."""
+"""The `provider` section of a cluster file. The descriptions are the reference in docs/config.md."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-Cloud = Literal["aws", "gcp", "slurm"]
-Market = Literal["on-demand", "spot", "reserved"]
-Rule = Literal["pool", "fit", "priority", "price", "span", "zone"]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+from ray_fallback_provider.config import stock_keys
+from ray_fallback_provider.config.values import (
+    RULES,
+    Amount,
+    Cloud,
+    Count,
+    GangScope,
+    JoinedZones,
+    Market,
+    Names,
+    Placement,
+    PlaceName,
+    Rule,
+    Rules,
+    Text,
+    Zones,
+    not_a_boolean,
+)
 
-DEFAULT_RANK_BY: tuple[Rule, ...] = ("pool", "fit", "priority", "price", "span", "zone")
+__all__ = [
+    "DEFAULT_RANK_BY",
+    "MODULE",
+    "Amount",
+    "Cloud",
+    "Count",
+    "Market",
+    "Model",
+    "PoolConfig",
+    "PoolSettings",
+    "ProviderConfig",
+    "Rule",
+]
+
+DEFAULT_RANK_BY: tuple[Rule, ...] = RULES
+MODULE = "ray_fallback_provider.FallbackNodeProvider"
 
 
 class Model(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_written(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is not None and not isinstance(value, bool):
+            return value
+        field = cls.model_fields[info.field_name or ""]
+        if value is None:
+            # A key whose entries are all commented out.
+            return field.default if field.default in ((), {}) else None
+        kinds = get_args(field.annotation) or (field.annotation,)
+        if bool not in kinds and (int in kinds or float in kinds):
+            return not_a_boolean(value, whole=float not in kinds)
+        return value
+
 
 class PoolSettings(Model):
     """Keys that a pool takes from `provider` when it leaves them out."""
 
-    cloud: Cloud | None = None
-    region: str | None = None
-    project_id: str | None = None
-    zones: tuple[str, ...] | None = None
-    market: Market | None = None
-    wait_seconds: Amount | None = None
-    reservation_ids: tuple[str, ...] | None = None
-    placement_group: Literal["cluster"] | None = None
-    node_config: dict[str, Any] | None = None
-    ssh_user: str | None = None
-    partition: str | None = None
-    qos: str | None = None
-    account: str | None = None
-    constraint: str | None = None
+    cloud: Cloud | None = Field(
+        default=None, description="Where the nodes come from: `aws`, `gcp` or `slurm`. Left out, `aws`."
+    )
+    region: PlaceName | None = Field(default=None, description="The region. AWS and GCE pools need one.")
+    project_id: Text | None = Field(default=None, description="The Google Cloud project. GCE pools need one.")
+    zones: Zones | None = Field(
+        default=None, description="Zones of the region, tried in this order. Left out, all of them."
+    )
+    market: Market | None = Field(
+        default=None, description="`on-demand`, `spot` or `reserved`. Left out, the node type's own setting."
+    )
+    wait_seconds: Amount | None = Field(
+        default=None,
+        description="How long a demand keeps trying this pool before it may use later ones. "
+        "Left out, 0 in a cloud and 120 on Slurm.",
+    )
+    reservation_ids: Names | None = Field(
+        default=None,
+        description="For `market: reserved`: ids of EC2 capacity reservations and Capacity Blocks, "
+        "or names of GCE reservations.",
+    )
+    placement_group: Placement | None = Field(
+        default=None,
+        description="`cluster` keeps one EC2 cluster placement group for each zone, and each gang in one "
+        "zone.",
+    )
+    node_config: dict[str, Any] | None = Field(
+        default=None,
+        description="Laid over each node type's `node_config`, for the image, subnets or groups of this "
+        "place. "
+        "It may not change the instance type.",
+    )
+    ssh_user: Text | None = Field(
+        default=None, description="The user that these nodes are reached as. Left out, `auth.ssh_user`."
+    )
+    partition: Text | None = Field(
+        default=None, description="The Slurm partition. Left out, Slurm's default."
+    )
+    qos: Text | None = Field(default=None, description="The Slurm quality of service.")
+    account: Text | None = Field(default=None, description="The Slurm account to charge.")
+    constraint: Text | None = Field(
+        default=None, description="Slurm node features, as for `sbatch --constraint`."
+    )
 
 
 class PoolConfig(PoolSettings):
     """One entry of `provider.pools`, as written."""
 
-    name: str
-    node_types: tuple[str, ...] | None = None
-    max_nodes: int | None = Field(None, ge=0)
-    prices: dict[str, Amount] = {}
+    name: Text = Field(description="The pool's name. Its nodes carry it as the label `ray-fallback/pool`.")
+    node_types: Names | None = Field(
+        default=None, description="The node types that it takes. Left out, every one of its cloud."
+    )
+    max_nodes: Count | None = Field(default=None, description="The most nodes that it may hold at once.")
+    prices: dict[str, Amount] = Field(
+        default={},
+        description="USD an hour in this pool, by instance type (on Slurm, by node type). Overrides "
+        "`provider.prices`.",
+    )
 
 
 class ProviderConfig(PoolSettings):
     """The `provider` section, as written."""
 
-    type: Literal["external"] = "external"
-    module: str = "ray_fallback_provider.FallbackNodeProvider"
-    availability_zone: str | None = None
-    pools: tuple[PoolConfig, ...] | None = None
-    rank_by: tuple[Rule, ...] = DEFAULT_RANK_BY
-    prices: dict[str, Amount] = {}
-    max_usd_per_hour: Amount | None = None
-    max_gpus: int | None = Field(None, ge=0)
-    gang_scope: Literal["region", "zone"] = "region"
-    gang_hold_seconds: Amount = 0
-    join_timeout_seconds: float = Field(1500, gt=0)
-    pack: bool = True
-    defragment: bool = False
-    return_after_minutes: Amount | None = None
-    max_log_bytes: int = Field(1 << 30, gt=0)
+    type: Literal["external"] = Field(default="external", description="Tells Ray to load `module`.")
+    module: str = Field(default=MODULE, description="The class that Ray loads.")
+    availability_zone: JoinedZones | None = Field(default=None, description="Ray's name for `zones`.")
+    pools: tuple[PoolConfig, ...] | None = Field(
+        default=None,
+        description="The places to get nodes from, tried in this order. Left out, one pool named `default`.",
+    )
+    rank_by: Rules = Field(
+        default=RULES, description="How to choose among offerings. Each rule breaks the ties of the last."
+    )
+    prices: dict[str, Amount] = Field(
+        default={},
+        description="On-demand USD an hour, by instance type (on Slurm, by node type). Overrides the "
+        "cloud's prices.",
+    )
+    max_usd_per_hour: Amount | None = Field(
+        default=None,
+        description="A cap on the hourly price of all nodes, with the head and launches in flight. "
+        "It needs a price for every cloud instance type.",
+    )
+    max_gpus: Count | None = Field(
+        default=None, description="A cap on the GPUs of all nodes, with the head and launches in flight."
+    )
+    gang_scope: GangScope = Field(
+        default="region", description="`region` or `zone`: how far apart a gang's nodes may be."
+    )
+    gang_hold_seconds: Amount = Field(
+        default=0, description="How long to keep part of a gang while the rest is sought."
+    )
+    join_timeout_seconds: Annotated[Amount, Field(gt=0)] = Field(
+        default=1500,
+        description="A node that has not joined after this long is terminated, and its offering is rested.",
+    )
+    pack: bool = Field(default=True, description="Have Ray fill one GPU node before it uses the next.")
+    defragment: bool = Field(
+        default=False, description="Move small restartable work off a node that a waiting bundle needs."
+    )
+    return_after_minutes: Amount | None = Field(
+        default=None,
+        description="Replace a later pool's node after this long, once an earlier pool has room. Left "
+        "out, never.",
+    )
+    max_log_bytes: Annotated[Count, Field(gt=0)] = Field(
+        default=1 << 30, description="A cap on the logs of each node on Slurm."
+    )
 
     # Keys of Ray's own providers, with the meaning that they have there.
-    cache_stopped_nodes: bool | None = None
-    use_internal_ips: bool = False
-    use_external_head_ip: bool = False
-    security_group: dict[str, Any] | None = None
-    key_pair: dict[str, Any] | None = None
-    aws_credentials: dict[str, Any] | None = Field(None, repr=False)
-    gcp_credentials: dict[str, Any] | None = Field(None, repr=False)
-    cloudwatch: dict[str, Any] | None = None
-    disable_node_updaters: bool = False
-    disable_launch_config_check: Literal[True] = True
-    foreground_node_launch: bool = False
-    worker_liveness_check: bool = True
+    cache_stopped_nodes: bool | None = Field(
+        default=None,
+        description="Stop idle nodes, and start them again when needed. Left out, true on AWS and false "
+        "on GCE.",
+    )
+    use_internal_ips: bool = Field(default=False, description="Reach nodes at their private addresses.")
+    use_external_head_ip: bool = Field(
+        default=False, description="With `use_internal_ips`, still reach the head at its public one."
+    )
+    security_group: stock_keys.SecurityGroup | None = Field(
+        default=None,
+        description="`GroupName` and `IpPermissions` of the EC2 security group that is made for the cluster.",
+    )
+    key_pair: stock_keys.KeyPair | None = Field(
+        default=None, description="`key_name` of the EC2 key pair that is made for the cluster."
+    )
+    aws_credentials: stock_keys.AwsCredentials | None = Field(
+        default=None,
+        description="`aws_access_key_id`, `aws_secret_access_key` and `aws_session_token`. Left out, "
+        "boto3 finds them.",
+        repr=False,
+    )
+    gcp_credentials: stock_keys.GcpCredentials | None = Field(
+        default=None,
+        description="`type` and `credentials`. Left out, Google's default credentials.",
+        repr=False,
+    )
+    cloudwatch: stock_keys.CloudWatch | None = Field(
+        default=None, description="CloudWatch `agent`, `dashboard` and `alarm` settings."
+    )
+    disable_node_updaters: bool = Field(
+        default=False, description="Run no commands on workers: their image starts Ray itself."
+    )
+    disable_launch_config_check: Literal[True] = Field(
+        default=True, description="Must stay true, or Ray would terminate every worker from a fallback pool."
+    )
+    foreground_node_launch: bool = Field(
+        default=False, description="Accepted for stock files. Only Ray's V1 autoscaler reads it."
+    )
+    worker_liveness_check: bool = Field(
+        default=True, description="Accepted for stock files. Only Ray's V1 autoscaler reads it."
+    )

@@ -3,20 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
-from ray_fallback_provider.config.errors import ConfigError, Problem
 from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.validation import validate
 
 BOOTSTRAP_KEY = "_bootstrap"
-_NOT_THE_USERS = (BOOTSTRAP_KEY, "_config_cache_path")
+_NOT_THE_USERS = (BOOTSTRAP_KEY, "_config_cache_path", "_has_tpus")  # ours, `ray up`'s and stock GCP's
+
+
+def as_written(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key not in _NOT_THE_USERS}
 
 
 def parse_provider(section: Mapping[str, Any]) -> ProviderConfig:
     """Raises ConfigError. Takes the section before or after bootstrapping."""
-    try:
-        return ProviderConfig.model_validate({k: v for k, v in section.items() if k not in _NOT_THE_USERS})
-    except ValidationError as error:
-        raise ConfigError(
-            Problem(("provider", *e["loc"]), e["msg"], "See docs/config.md.") for e in error.errors()
-        ) from None
+    return validate(ProviderConfig, as_written(section), ("provider",))

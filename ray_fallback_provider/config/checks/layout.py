@@ -1,0 +1,98 @@
+"""What Ray needs of a file before it will load this provider at all."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray_fallback_provider.config import limits
+from ray_fallback_provider.config.cluster_file import REQUIRED_BY_RAY
+from ray_fallback_provider.config.errors import KeyPath, Problem
+from ray_fallback_provider.config.models import MODULE
+from ray_fallback_provider.config.parsing import BOOTSTRAP_KEY
+from ray_fallback_provider.config.spelling import closest, shown
+from ray_fallback_provider.config.validation import described, wrong_kind
+
+_MODULES = (MODULE, "ray_fallback_provider.provider.FallbackNodeProvider")
+_ALWAYS_REQUIRED = {
+    "cluster_name": "Add it: the name is how `ray down` finds the cluster's instances.",
+    "head_node_type": "Name one of `available_node_types`.",
+    "available_node_types": "Add a node type for the head, and one for each kind of worker.",
+}
+_OTHER_PROVIDERS = ("azure", "aliyun", "vsphere", "kuberay", "kubernetes", "local", "spark")
+
+
+def fatal_problems(config: Any) -> list[Problem]:
+    """Problems past which no other check would mean anything."""
+    if not isinstance(config, Mapping):
+        what = "is empty" if config is None else "is not a Ray cluster file"
+        return [Problem((), what, "Start from one of the examples in cluster_configs/.")]
+    provider = config.get("provider")
+    if "provider" not in config:
+        return [_missing(config, "provider", f"Add `provider: {{type: external, module: {MODULE}}}`.")]
+    if not isinstance(provider, Mapping):
+        return [wrong_kind(("provider",), provider, "dict")]
+    kind = provider.get("type")
+    if kind in ("aws", "gcp"):
+        remedy = "Run `ray-fallback convert` on this file to switch it."
+        return [Problem(("provider", "type"), f"`{kind}` is Ray's stock provider", remedy)]
+    if kind in _OTHER_PROVIDERS:
+        return [Problem(("provider", "type"), f"`{kind}` is not supported", "Use AWS, GCE or Slurm.")]
+    sizes: list[tuple[KeyPath, Any, int]] = [
+        (("provider", "pools"), provider.get("pools"), limits.MAX_POOLS),
+        (("available_node_types",), config.get("available_node_types"), limits.MAX_NODE_TYPES),
+    ]
+    remedy = "Remove some: one entry covers many zones."
+    return [
+        Problem(path, f"has {len(entries):,} entries, over the limit of {most:,}", remedy)
+        for path, entries, most in sizes
+        if isinstance(entries, list | Mapping) and len(entries) > most
+    ]
+
+
+def problems(config: Mapping[str, Any]) -> Iterator[Problem]:
+    for key, remedy in _ALWAYS_REQUIRED.items():
+        if config.get(key) in (None, "", {}):
+            yield _missing(config, key, remedy)
+    for key, example in REQUIRED_BY_RAY.items():
+        if config.get(key) is None:
+            yield _missing(config, key, f"Ray requires it of an external provider: write `{example}`.")
+    if "docker" in config and config["docker"] is None:
+        yield wrong_kind(("docker",), None, "dict")
+    yield from _loading_keys(config["provider"])
+    yield from _not_json(config, ())
+
+
+def _missing(section: Mapping[str, Any], key: str, remedy: str, at: KeyPath = ()) -> Problem:
+    return Problem((*at, key), "is empty" if key in section else "is missing", remedy)
+
+
+def _loading_keys(provider: Mapping[str, Any]) -> Iterator[Problem]:
+    for key, value in (("type", "external"), ("module", MODULE)):
+        if provider.get(key) is None:
+            yield _missing(provider, key, f"Write `{key}: {value}`.", ("provider",))
+    module = provider.get("module")
+    # Any other name may be a subclass of ours.
+    if isinstance(module, str) and module not in _MODULES and closest(module, _MODULES, 0.85):
+        yield Problem(("provider", "module"), f"Ray cannot load {shown(module)}", f"Did you mean `{MODULE}`?")
+    if provider.get("disable_launch_config_check") is False:
+        yield Problem(
+            ("provider", "disable_launch_config_check"),
+            "with `false`, Ray would terminate correct workers whose pool changes their node_config",
+            "Remove the key.",
+        )
+
+
+def _not_json(value: Any, path: KeyPath) -> Iterator[Problem]:
+    """Ray hashes the config, and sends it to the head, as JSON."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            if not isinstance(key, str):
+                message = f"YAML does not read the key {described(path, key)} as text"
+                yield Problem(path, message, "Put it in quotes.")
+            elif key != BOOTSTRAP_KEY:
+                yield from _not_json(inner, (*path, key))
+    elif isinstance(value, list | tuple):
+        for index, inner in enumerate(value):
+            yield from _not_json(inner, (*path, index))
+    elif not isinstance(value, str | int | float | None):
+        message = f"YAML reads it as a {type(value).__name__}, which Ray cannot send to the head"
+        yield Problem(path, message, "Put it in quotes.")

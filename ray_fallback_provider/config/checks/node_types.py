@@ -1,0 +1,117 @@
+"""Checks of `available_node_types`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray_fallback_provider.config import labels
+from ray_fallback_provider.config.checks import node_config
+from ray_fallback_provider.config.checks.names import label_key_problems, label_value_problems
+from ray_fallback_provider.config.checks.pools import is_zone_of
+from ray_fallback_provider.config.checks.subject import NODE_TYPES, Subject
+from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.pools import Pool
+from ray_fallback_provider.config.spelling import closest, did_you_mean, listed, shown
+from ray_fallback_provider.config.validation import wrong_kind
+from ray_fallback_provider.config.values import MARKETS
+
+_MACHINE_KEYS = ("InstanceType", "machineType", "sbatch")
+_PLACE_LABELS = (labels.CLOUD, labels.REGION, labels.ZONE, labels.PARTITION, labels.MARKET, labels.POOL)
+
+
+def problems(subject: Subject) -> Iterator[Problem]:
+    file = subject.file
+    if file.head_node_type and subject.node_types and file.head_node_type not in subject.node_types:
+        message = f"{shown(file.head_node_type)} is not in `available_node_types`"
+        yield Problem(("head_node_type",), message, did_you_mean(file.head_node_type, subject.node_types))
+    if file.docker and file.docker.model_extra and not re.fullmatch(r"[\w.+=@-]*", file.cluster_name):
+        message = f"with `docker`, Ray puts {shown(file.cluster_name)} into shell commands unquoted"
+        yield Problem(("cluster_name",), message, "Use only letters, digits, `-`, `_` and `.`.")
+    for name in subject.node_types:
+        yield from label_value_problems((*NODE_TYPES, name), name, labels.NODE_GROUP)
+        yield from _machine(subject, name)
+        yield from _labels(subject, name)
+        yield from _has_a_pool(subject, name)
+
+
+def tpu_problems(name: str, config: Mapping[str, Any], resources: Mapping[str, Any]) -> Iterator[Problem]:
+    if "acceleratorType" in config or "runtimeVersion" in config or resources.get("TPU"):
+        remedy = "Remove it, or keep TPU clusters on Ray's stock `type: gcp` provider."
+        yield Problem((*NODE_TYPES, name), "is a TPU node type, and TPUs are not supported", remedy)
+
+
+def _machine(subject: Subject, name: str) -> Iterator[Problem]:
+    spec, cloud, path = subject.node_types[name], subject.clouds[name], (*NODE_TYPES, name, "node_config")
+    if tpu := list(tpu_problems(name, spec.node_config, spec.resources)):
+        yield from tpu
+    elif cloud is not None:
+        yield from node_config.problems(path, spec.node_config, cloud)
+        for key, kind in zip(_MACHINE_KEYS, (str, str, dict), strict=True):
+            if key in spec.node_config and not isinstance(spec.node_config[key], kind):
+                yield wrong_kind((*path, key), spec.node_config[key], "string" if kind is str else "dict")
+    elif slips := [(key, meant) for key in spec.node_config if (meant := closest(key, _MACHINE_KEYS, 0.8))]:
+        yield from (Problem((*path, key), "unknown key", f"Did you mean `{meant}`?") for key, meant in slips)
+    else:
+        remedy = "Add `InstanceType` for AWS, `machineType` for GCE or `sbatch` for Slurm."
+        yield Problem(path, "names no machine, so the node type is of no cloud", remedy)
+
+
+def _labels(subject: Subject, name: str) -> Iterator[Problem]:
+    spec = subject.node_types[name]
+    for key, value in spec.labels.items():
+        path = (*NODE_TYPES, name, "labels", key)
+        yield from label_key_problems(path, key)
+        if key == labels.MARKET and value not in MARKETS:
+            yield Problem(path, f"{shown(value)} is not a market", did_you_mean(value, MARKETS))
+        elif value:
+            yield from label_value_problems(path, value)
+    for key in spec.resources:
+        if key.startswith(labels.ACCELERATOR_RESOURCE):
+            accelerator = key.removeprefix(labels.ACCELERATOR_RESOURCE)
+            yield from label_value_problems(
+                (*NODE_TYPES, name, "resources", key), accelerator, labels.ACCELERATOR
+            )
+        elif key not in ("CPU", "GPU") and key.upper().removesuffix("S") in ("CPU", "GPU"):
+            message = "would be a custom resource, which `num_cpus` and `num_gpus` do not ask for"
+            yield Problem(
+                (*NODE_TYPES, name, "resources", key), message, f"Did you mean `{key.upper()[:3]}`?"
+            )
+
+
+def _has_a_pool(subject: Subject, name: str) -> Iterator[Problem]:
+    cloud, path = subject.clouds[name], (*NODE_TYPES, name)
+    if cloud is None or subject.max_workers(name) == 0 or not subject.has_every_pool:
+        return
+    takers = subject.takers(name)
+    if not takers:
+        of_cloud = [pool for pool in subject.pools if pool.site.cloud == cloud]
+        unknown = [n for pool in of_cloud for n in pool.node_types or () if n not in subject.node_types]
+        if not closest(name, unknown):  # or else the misspelling has been reported
+            remedy = "Add it to a pool's `node_types`" if of_cloud else f"Add a pool with `cloud: {cloud}`"
+            yield Problem(path, "no pool takes this node type", f"{remedy}, or give it `max_workers: 0`.")
+        return
+    static = subject.node_types[name].labels
+    for key in (key for key in _PLACE_LABELS if key in static):
+        if key == labels.MARKET and static[key] not in MARKETS:
+            continue
+        fitting = [pool for pool in takers if _can_be(pool, key, static[key])]
+        if not fitting:
+            pools = listed(pool.name for pool in takers)
+            message = f"keeps the node type to {shown(static[key])}, which none of its pools ({pools}) offers"
+            yield Problem((*path, "labels", key), message, "Remove the label, or add a pool that does.")
+            return
+        takers = fitting
+
+
+def _can_be(pool: Pool, label: str, value: str) -> bool:
+    on_slurm = pool.site.cloud == "slurm"
+    if label == labels.MARKET:
+        return on_slurm or value == pool.market or (pool.market is None and value != "reserved")
+    if label == labels.PARTITION or (label == labels.ZONE and on_slurm):
+        return on_slurm and pool.partition in (None, value)
+    if label == labels.ZONE:
+        return value in pool.zones if pool.zones else not pool.site.region or is_zone_of(value, pool.site)
+    return (
+        value
+        == {labels.CLOUD: pool.site.cloud, labels.REGION: pool.site.region, labels.POOL: pool.name}[label]
+    )

@@ -1,0 +1,72 @@
+"""What the checks look at: as much of the file as could be read."""
+
+from functools import cached_property
+
+from ray_fallback_provider.config.cluster_file import ClusterFile, NodeTypeConfig
+from ray_fallback_provider.config.errors import KeyPath
+from ray_fallback_provider.config.models import Cloud, PoolSettings, ProviderConfig
+from ray_fallback_provider.config.pools import Pool, cloud_of, pools_of
+
+PROVIDER: KeyPath = ("provider",)
+NODE_TYPES: KeyPath = ("available_node_types",)
+
+
+class Subject:
+    def __init__(self, file: ClusterFile, provider: ProviderConfig, dropped: tuple[KeyPath, ...]) -> None:
+        self.file = file
+        self.provider = provider
+        self.node_types = file.available_node_types
+        self.clouds = {name: cloud_of(spec.node_config) for name, spec in self.node_types.items()}
+        self._dropped = set(dropped)
+        every = pools_of(provider)
+        # Where a pool's cloud could not be read, all that we said of the pool would be a guess.
+        self.pools = [pool for pool in every if not self.lost(pool, "cloud")]
+        self.has_every_pool = len(self.pools) == len(every) and (*PROVIDER, "pools") not in self._dropped
+        self.has_every_node_type = bool(self.clouds) and None not in self.clouds.values()
+
+    def lost(self, pool: Pool, key: str) -> bool:
+        """Whether the pool's `key` was unreadable, which has been reported."""
+        return bool(self._dropped & {pool.path, (*pool.path, key), (*PROVIDER, key)})
+
+    def written(self, pool: Pool) -> PoolSettings:
+        pools = self.provider.pools
+        return pools[int(pool.path[-1])] if pools and pool.path != PROVIDER else self.provider
+
+    def where(self, pool: Pool, key: str) -> KeyPath:
+        """Where the pool's `key` is written: in the pool, or else under `provider`."""
+        own = getattr(self.written(pool), key) is not None
+        return (*pool.path, key) if own else (*PROVIDER, key)
+
+    def admitted(self, pool: Pool) -> list[str]:
+        return self._admitted[pool.path]
+
+    def takers(self, node_type: str) -> list[Pool]:
+        return [pool for pool in self.pools if pool.admits(node_type, self.node_types[node_type].node_config)]
+
+    def max_workers(self, node_type: str) -> int | None:
+        own = self.node_types[node_type].max_workers
+        if own is not None:
+            return own
+        return 0 if node_type == self.file.head_node_type else self.file.max_workers
+
+    def instance_type(self, node_type: str) -> str | None:
+        """What prices are keyed by. None where only a template in the cloud says."""
+        if self.clouds[node_type] == "slurm":
+            return node_type
+        return instance_type_in(self.node_types[node_type])
+
+    @property
+    def head_cloud(self) -> Cloud | None:
+        return self.clouds.get(self.file.head_node_type)
+
+    @cached_property
+    def _admitted(self) -> dict[KeyPath, list[str]]:
+        return {
+            pool.path: [name for name, spec in self.node_types.items() if pool.admits(name, spec.node_config)]
+            for pool in self.pools
+        }
+
+
+def instance_type_in(spec: NodeTypeConfig) -> str | None:
+    name = spec.node_config.get("InstanceType") or spec.node_config.get("machineType")
+    return name.rpartition("/")[2] if isinstance(name, str) else None  # GCE also takes a URL

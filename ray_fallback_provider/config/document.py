@@ -1,0 +1,203 @@
+"""A YAML file, read as Ray's loader reads it, with the line of every key."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import yaml
+
+from ray_fallback_provider.config import limits
+from ray_fallback_provider.config.errors import ConfigError, KeyPath, Problem
+from ray_fallback_provider.config.validation import is_secret
+
+FilePath = str | os.PathLike[str]
+
+_TAG = "tag:yaml.org,2002:"
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_LOOKALIKES = "\u00a0\u200b\u2018\u2019\u201c\u201d"  # what a word processor or a web page makes of text
+
+
+@dataclass(frozen=True)
+class Document:
+    file: str
+    text: str
+    is_utf16: bool
+    data: Any
+    root: yaml.Node | None
+    problems: tuple[Problem, ...]  # what Ray's loader passes over in silence, such as a repeated key
+
+    def line_of(self, path: KeyPath) -> int:
+        """Of the key at `path`, or of as much of `path` as the file has."""
+        node, line = self.root, self.root.start_mark.line if self.root else 0
+        for part in path:
+            if isinstance(node, yaml.MappingNode):
+                pairs = [pair for pair in node.value if pair[0].value == str(part)]
+                if not pairs:
+                    break
+                line, node = pairs[-1][0].start_mark.line, pairs[-1][1]
+            elif isinstance(node, yaml.SequenceNode) and isinstance(part, int) and part < len(node.value):
+                node = node.value[part]
+                line = node.start_mark.line
+            else:
+                break
+        return line + 1
+
+    def locate(self, problems: Iterable[Problem]) -> list[Problem]:
+        """With their lines, in the order of the file."""
+        located = (replace(each, line=each.line or self.line_of(each.path)) for each in problems)
+        return sorted(dict.fromkeys(located), key=lambda each: each.line or 0)
+
+    def error(self, problems: Iterable[Problem]) -> ConfigError:
+        return ConfigError(self.locate(problems), self.file)
+
+
+def read_document(path: FilePath) -> Document:
+    """Raises ConfigError for a file that cannot be read at all."""
+    file = os.fspath(path)
+    try:
+        with open(path, "rb") as stream:
+            raw = stream.read(limits.MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise _refusal(file, f"cannot be read ({error.strerror})", "Check the path.") from None
+    if len(raw) > limits.MAX_FILE_BYTES:
+        size = f"{limits.MAX_FILE_BYTES >> 20} MiB"
+        raise _refusal(file, f"is larger than the limit of {size}", "Check that it is the right file.")
+    is_utf16 = raw.startswith(_UTF16_MARKS)
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start)
+        raise _refusal(file, "is not UTF-8 text", "Save the file as UTF-8.", line) from None
+    return replace(parse_document(text, file), is_utf16=is_utf16)
+
+
+def parse_document(text: str, file: str) -> Document:
+    text = re.sub(r"\r\n?", "\n", text)
+    try:
+        loader = _Loader(text, file)
+        root = loader.get_single_node()
+        data = None if root is None else loader.construct_document(root)
+    except yaml.reader.ReaderError as error:
+        message = f"holds the control character U+{error.character:04X}"
+        line = text.count("\n", 0, error.position)
+        raise _refusal(file, message, "Remove it, or save the file as UTF-8.", line) from None
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(file, text, error) from None
+    return Document(file, text, False, data, root, tuple(loader.problems))
+
+
+def _refusal(file: str, message: str, remedy: str, line: int | None = None) -> ConfigError:
+    return ConfigError([Problem((), message, remedy, None if line is None else line + 1)], file)
+
+
+def _syntax_error(file: str, text: str, error: yaml.MarkedYAMLError) -> ConfigError:
+    """PyYAML's own message quotes the file, which may hold a secret."""
+    lines = text.split("\n")
+    line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    problem = re.sub(r"""'[^'<]{5,}'|"[^"]{5,}\"""", "here", error.problem or "it ends too soon")
+    if "\\t" in problem or lines[line].startswith("\t"):
+        return _refusal(file, "has a tab, which Ray's YAML reader refuses", "Use spaces.", line)
+    if "another document" in problem:
+        return _refusal(file, "holds a second YAML document", "Remove this `---` and what follows it.", line)
+    if odd := next((c for c in lines[line] if c in _LOOKALIKES), None):
+        return _refusal(file, f"has the character U+{ord(odd):04X}", "Use plain spaces and quotes.", line)
+    began = error.context_mark.line if error.context_mark else line
+    where = "this line" if began == line else f"lines {began + 1} to {line + 1}"
+    remedy = f"Check the indentation, quotes and brackets of {where}."
+    if "alias" in problem:
+        remedy = "Define its anchor above, or put a value that starts with `*` in quotes."
+    return _refusal(file, f"is not valid YAML: {problem}", remedy, line)
+
+
+@dataclass(frozen=True)
+class _Size:
+    """Of a node with its aliases written out."""
+
+    values: int
+    characters: int
+    depth: int
+
+
+class _Loader(yaml.SafeLoader):
+    """The pure Python loader, because that is Ray's: the C one accepts tabs that this one refuses."""
+
+    def __init__(self, text: str, file: str) -> None:
+        super().__init__(text)
+        self.problems: list[Problem] = []
+        self._file = file
+        self._path: list[str | int] = []
+        self._sizes: dict[yaml.Node, _Size] = {}
+        self._values = self._characters = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        line = self.peek_event().start_mark.line
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._path.append(index.value if isinstance(index, yaml.ScalarNode) else index)
+        self._keep_limits(0, line)
+        node: Any = super().compose_node(parent, index)
+        if is_alias and node not in self._sizes:
+            raise _refusal(self._file, "has an alias inside its own anchor", "Write the value out.", line)
+        if is_alias:
+            self._values += self._sizes[node].values
+            self._characters += self._sizes[node].characters
+        else:
+            self._sizes[node] = self._size_of(node)
+            self._values += 1
+            self._inspect(node, is_key=index is None and parent is not None)
+        self._keep_limits(self._sizes[node].depth, line)
+        self._path.pop()
+        return node
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except ConfigError:
+            raise
+        except (ValueError, LookupError, AttributeError, OverflowError):  # such as the date 2025-13-01
+            message = f"has a value that YAML takes for a malformed {node.tag.removeprefix(_TAG)}"
+            raise _refusal(self._file, message, "Put it in quotes.", node.start_mark.line) from None
+
+    def _size_of(self, node: yaml.Node) -> _Size:
+        if isinstance(node, yaml.ScalarNode):
+            return _Size(1, len(node.value), 0)
+        children = [n for pair in node.value for n in pair] if node.id == "mapping" else node.value
+        sizes = [self._sizes[child] for child in children]
+        depth = 1 + max((size.depth for size in sizes), default=0)
+        return _Size(1 + sum(s.values for s in sizes), sum(s.characters for s in sizes), depth)
+
+    def _keep_limits(self, depth_below: int, line: int) -> None:
+        if len(self._path) - 1 + depth_below > limits.MAX_NESTING:
+            message = f"is nested deeper than the limit of {limits.MAX_NESTING} levels"
+            raise _refusal(self._file, message, "Check the brackets and aliases.", line)
+        if self._values > limits.MAX_VALUES or self._characters > limits.MAX_EXPANDED_CHARACTERS:
+            most = f"{limits.MAX_VALUES:,} values or {limits.MAX_EXPANDED_CHARACTERS >> 20} MiB"
+            message = f"is over the limit of {most} with its aliases written out"
+            raise _refusal(self._file, message, "Use fewer aliases of aliases.", line)
+
+    def _inspect(self, node: yaml.Node, is_key: bool) -> None:
+        if isinstance(node, yaml.MappingNode):
+            seen: dict[tuple[str, str], int] = {}
+            for key, _ in node.value:
+                if not isinstance(key, yaml.ScalarNode) or key.tag == f"{_TAG}merge":
+                    continue
+                if (key.tag, key.value) in seen:
+                    message = f"repeats the key on line {seen[key.tag, key.value]}, which would be ignored"
+                    self._note(key, message, "Keep one of them.", key.value)
+                seen[key.tag, key.value] = key.start_mark.line + 1
+        elif (
+            node.tag == f"{_TAG}int"
+            and not is_key
+            and re.fullmatch(r"[-+]?(0[0-7]{2,20}|[\d:]{,20}:\d+)", node.value)
+        ):
+            number = self.construct_object(node)
+            if ":" in node.value or number != int(node.value):
+                base = "base 60" if ":" in node.value else "octal"
+                reading = "it" if is_secret(tuple(self._path)) else f"`{node.value}` as {number}, that is,"
+                self._note(node, f"YAML reads {reading} in {base}", "Put it in quotes.")
+
+    def _note(self, node: yaml.Node, message: str, remedy: str, *more: str) -> None:
+        path = (*(part for part in self._path if isinstance(part, str | int)), *more)
+        self.problems.append(Problem(path, message, remedy, node.start_mark.line + 1))

@@ -1,0 +1,8 @@
+"""Limits on what we read, far above real use. docs/config.md states them."""
+
+MAX_FILE_BYTES = 1 << 20
+MAX_NESTING = 50
+MAX_VALUES = 100_000  # with every alias written out
+MAX_EXPANDED_CHARACTERS = 16 << 20  # likewise
+MAX_POOLS = 200
+MAX_NODE_TYPES = 1000

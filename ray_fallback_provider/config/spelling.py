@@ -1,0 +1,54 @@
+"""Finds the word that was meant."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+# Words of other tools, which no likeness of spelling would find.
+_SYNONYMS = {
+    "availabilityzone": "zones",
+    "availabilityzones": "zones",
+    "project": "project_id",
+    "queue": "partition",
+    "maxworkers": "max_nodes",
+    "capacitytype": "market",
+    "instancetypes": "node_types",
+    "ec2": "aws",
+    "gce": "gcp",
+    "google": "gcp",
+    "preemptible": "spot",
+    "cost": "price",
+}
+
+
+def _letters(word: str) -> str:
+    return re.sub(r"[\s_-]", "", word).lower()
+
+
+def closest(word: object, known: Iterable[str], cutoff: float = 0.7) -> str | None:
+    by_letters = {_letters(name): name for name in known}
+    letters = _letters(str(word))[:200]
+    if letters not in by_letters and _SYNONYMS.get(letters) in by_letters.values():
+        return _SYNONYMS[letters]
+    return next((by_letters[match] for match in get_close_matches(letters, by_letters, 1, cutoff)), None)
+
+
+def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str:
+    """A remedy. Without `otherwise`, it falls back to listing what is known."""
+    known = list(known)
+    match = closest(word, known)
+    if match is not None:
+        return f"Did you mean `{match}`?"
+    return otherwise or f"Use one of: {listed(known)}."
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def shown(value: object) -> str:
+    """A value, fit for a message of one line."""
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text[:81])
+    return f"`{text}`" if len(text) <= 80 else f"`{text[:77]}...`"

@@ -1,0 +1,84 @@
+"""Values as people write them: `Spot`, `on_demand`, a quoted number, a list as one string."""
+
+import re
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema
+from pydantic_core import PydanticKnownError
+
+
+def not_a_boolean(value: Any, *, whole: bool = False) -> Any:
+    """Python counts `true` as 1, and YAML reads `yes` and `on` as true."""
+    if isinstance(value, bool):
+        raise PydanticKnownError("int_type" if whole else "float_type")
+    return value
+
+
+def _letters(word: str) -> str:
+    return re.sub(r"[\s_-]", "", word).lower()
+
+
+def any_spelling(literal: Any) -> BeforeValidator:
+    """For a Literal of words: capitals, spaces, `_` and `-` make no difference."""
+    words = {_letters(word): word for word in get_args(literal)}
+    return BeforeValidator(
+        lambda value: words.get(_letters(value), value) if isinstance(value, str) else value
+    )
+
+
+def split_names(value: Any) -> Any:
+    """A list, or one string with commas or spaces in it."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    items = [value] if isinstance(value, str) else value
+    parts = (item.replace(",", " ").split() if isinstance(item, str) else [item] for item in items)
+    return [name for part in parts for name in part]
+
+
+def _joined_zones(value: Any) -> Any:
+    zones = split_names(value)
+    if isinstance(zones, list) and all(isinstance(zone, str) for zone in zones):
+        return ",".join(zones).lower()
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
+        return float(value)  # YAML 1.1 reads 1e9 as text
+    return not_a_boolean(value, whole=True)
+
+
+def list_or_string(item: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [{"type": "array", "items": item}, {"type": "string"}]})
+
+
+_Cloud = Literal["aws", "gcp", "slurm"]
+_Market = Literal["on-demand", "spot", "reserved"]
+_Rule = Literal["pool", "fit", "priority", "price", "span", "zone"]
+_GangScope = Literal["region", "zone"]
+_Placement = Literal["cluster"]
+
+Cloud = Annotated[_Cloud, any_spelling(_Cloud)]
+Market = Annotated[_Market, any_spelling(_Market)]
+Rule = Annotated[_Rule, any_spelling(_Rule)]
+GangScope = Annotated[_GangScope, any_spelling(_GangScope)]
+Placement = Annotated[_Placement, any_spelling(_Placement)]
+
+CLOUDS: tuple[Cloud, ...] = get_args(_Cloud)
+MARKETS: tuple[Market, ...] = get_args(_Market)
+RULES: tuple[Rule, ...] = get_args(_Rule)
+
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(not_a_boolean)]
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+PlaceName = Annotated[Text, BeforeValidator(_lower)]  # a region or a zone
+
+Names = Annotated[tuple[str, ...], BeforeValidator(split_names), list_or_string({"type": "string"})]
+Zones = Annotated[tuple[PlaceName, ...], BeforeValidator(split_names), list_or_string({"type": "string"})]
+JoinedZones = Annotated[str, BeforeValidator(_joined_zones), list_or_string({"type": "string"})]
+Rules = Annotated[tuple[Rule, ...], BeforeValidator(split_names), list_or_string({"enum": list(RULES)})]
