@@ -1,4 +1,6 @@
 import os
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -12,17 +14,31 @@ def private_home(tmp_path_factory):
     """No test reads the developer's credentials, or writes keys into their home."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "RAY_ADDRESS")):
+            is_proxy = name.lower() in ("http_proxy", "https_proxy", "all_proxy")
+            if is_proxy or name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "RAY_ADDRESS")):
                 patch.delenv(name)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("NO_GCE_CHECK", "true")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def violations(tmp_path_factory):
+    """The file in which the network guard notes what this process, or a child, tried to reach."""
+    log = tmp_path_factory.mktemp("guard") / "violations"
+    log.touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(network_guard.LOG_VARIABLE, str(log))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "guard"), prepend=os.pathsep)
+        yield log
+
+
 @pytest.fixture(autouse=True)
-def stays_on_loopback():
+def stays_on_loopback(violations):
     yield
-    reached, network_guard.violations[:] = list(network_guard.violations), []
-    assert not reached, f"the test tried to reach {reached}"
+    if reached := violations.read_text():
+        violations.write_text("")
+        pytest.fail(f"the test tried to reach:\n{reached}")

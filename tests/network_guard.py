@@ -1,6 +1,7 @@
 """Fails any test that connects to, or looks up, an address that is not this machine's own."""
 
 import ipaddress
+import os
 import socket
 import sys
 
@@ -9,7 +10,7 @@ ALLOWED = [
     ipaddress.ip_network(n) for n in ("127.0.0.0/8", "::1/128", "0.0.0.0/32", "::/128", "192.0.2.0/24")
 ]
 
-violations = []
+LOG_VARIABLE = "NETWORK_GUARD_LOG"  # a file, since a violation may happen in a child process
 
 
 class NetworkViolation(OSError):
@@ -37,7 +38,9 @@ def audit(event, args):
         return
     if not is_local(host):
         # Recorded as well as raised, because the caller may swallow the error.
-        violations.append(host)
+        if log := os.environ.get(LOG_VARIABLE):
+            with open(log, "a") as file:
+                print(f"{host} (from {' '.join(sys.orig_argv)[:200]!r})", file=file)
         raise NetworkViolation(f"tests may reach only loopback, not {host}")
 
 

@@ -68,6 +68,12 @@ class Ledger:
         self.watchers: list[Callable[[Machine], None]] = []  # told of each new machine and change of state
         self._fired: Counter[Fault] = Counter()
 
+    def restart(self, scenario: Scenario) -> None:
+        """Play `scenario` from its beginning, to the machines that there are."""
+        with self.lock:
+            self.scenario, self.started_at = scenario, self.clock.now()
+            self._fired.clear()
+
     def live(self) -> list[Machine]:
         with self.lock:
             return [machine for machine in self.machines.values() if machine.live]
