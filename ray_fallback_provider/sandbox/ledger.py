@@ -150,7 +150,8 @@ class Ledger:
         ):
             return False
         keys = ("cloud", "region", "zone", "instance_type", "market")
-        return all(getattr(match, key) in (None, getattr(where, key)) for key in keys)
+        # A scenario's names are in lower case, which a Slurm partition's need not be.
+        return all(getattr(match, key) in (None, (getattr(where, key) or "").lower()) for key in keys)
 
 
 def _seconds(fault: Fault) -> float:

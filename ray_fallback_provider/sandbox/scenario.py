@@ -1,10 +1,14 @@
 """A scenario file: what the local clouds have, and what goes wrong in them."""
 
-from typing import Literal
+import re
+from os import PathLike
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from ray_fallback_provider.config.models import Amount, Cloud, Market, Model
+from ray_fallback_provider.config.loading import load_model
+from ray_fallback_provider.config.models import Model
+from ray_fallback_provider.config.values import Amount, Cloud, Count, Market, PlaceName, Text, any_spelling
 
 FaultKind = Literal[
     "throttle",  # a launch call is throttled
@@ -19,57 +23,110 @@ FaultKind = Literal[
     "expired_credentials",  # every call is refused
     "interrupt",  # a running spot instance gets a notice of `seconds`, and then ends
 ]
+_Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+_PartitionState = Literal["up", "down", "drain", "inactive"]
+
+_REGION = (
+    r"(?:(?:af|ap|ca|cn|eu|il|me|mx|sa|us)(?:-[a-z]+)+-\d+"
+    r"|(?:africa|asia|australia|europe|me|northamerica|southamerica|us)-[a-z]+\d+)"
+)
+
+
+# An entry that can match nothing would pass for plenty of capacity, so each way to write one is refused.
+def _one_name(value: Any) -> Any:
+    if isinstance(value, list) or (isinstance(value, str) and re.search(r"[\s,*]", value.strip())):
+        raise ValueError("takes one name, with no pattern. Write an entry for each.")
+    return value
+
+
+def _not_a_region(zone: str) -> str:
+    if re.fullmatch(_REGION, zone):
+        raise ValueError(
+            f"`{zone}` is a region, not a zone. Write `region: {zone}`, or name one of its zones."
+        )
+    return zone
+
+
+def _not_a_zone(region: str) -> str:
+    if re.fullmatch(f"{_REGION}-?[a-z]", region):
+        raise ValueError(f"`{region}` is a zone, not a region. Write `zone: {region}`.")
+    return region
+
+
+_Name = Annotated[Text, BeforeValidator(_one_name)]
+_Lower = Annotated[PlaceName, BeforeValidator(_one_name)]
+_Zone = Annotated[_Lower, AfterValidator(_not_a_region)]
+_Region = Annotated[_Lower, AfterValidator(_not_a_zone)]
+_Positive = Annotated[Count, Field(ge=1)]
 
 
 class Match(Model):
     """Which instances an entry is about, and when. A key that is left out matches everything."""
 
     cloud: Cloud | None = None
-    region: str | None = None
-    zone: str | None = None
-    instance_type: str | None = None
+    region: _Region | None = None
+    zone: _Zone | None = None
+    instance_type: _Lower | None = None
     market: Market | None = None
     after_seconds: Amount = 0
     until_seconds: Amount | None = None
+
+    @model_validator(mode="after")
+    def _can_match(self) -> "Match":
+        if self.until_seconds is not None and self.until_seconds <= self.after_seconds:
+            raise ValueError("ends before it begins. Make `until_seconds` more than `after_seconds`.")
+        if self.region and self.zone and self.region != "slurm" and not self.zone.startswith(self.region):
+            raise ValueError(f"zone `{self.zone}` is not in region `{self.region}`. Leave `region` out.")
+        return self
 
 
 class Capacity(Match):
     """Room for `count` live instances, shared by all that it matches. Past that, `error` or a stockout."""
 
-    count: int = Field(0, ge=0)
-    error: str | None = None
+    count: Count = 0
+    error: _Name | None = None
 
 
 class Fault(Match):
-    kind: FaultKind
-    times: int | None = Field(None, ge=1)  # left out: every time
+    kind: Annotated[FaultKind, any_spelling(FaultKind)]
+    times: _Positive | None = None  # left out: every time
     seconds: Amount | None = None
 
 
 class Subnet(Model):
-    id: str
-    zone: str
+    id: _Name
+    zone: _Zone
 
 
 class Reservation(Model):
-    id: str
-    zone: str
-    instance_type: str
-    count: int = Field(ge=0)
+    id: _Name
+    zone: _Zone
+    instance_type: _Lower
+    count: Count
     ends_after_seconds: Amount | None = None  # makes it a Capacity Block
 
 
 class Partition(Model):
-    nodes: int = Field(1, ge=1)
-    gpus: int = Field(0, ge=0)
-    cpus: int | None = Field(None, ge=1)
+    nodes: _Positive = 1
+    gpus: Count = 0
+    cpus: _Positive | None = None
     busy: bool = False
-    state: Literal["up", "down", "drain", "inactive"] = "up"
-    max_minutes: int | None = Field(None, ge=1)
+    state: Annotated[_PartitionState, any_spelling(_PartitionState)] = "up"
+    max_minutes: _Positive | None = None
 
 
 class Slurm(Model):
     partitions: dict[str, Partition]
+
+    @field_validator("partitions")
+    @classmethod
+    def _usable(cls, partitions: dict[str, Partition]) -> dict[str, Partition]:
+        if not partitions:
+            raise ValueError("is empty. Name a partition, or leave the `slurm` section out.")
+        for name in partitions:
+            if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+                raise ValueError(f"{name!r} cannot name a partition. Use letters, digits, `_`, `-` and `.`.")
+        return partitions
 
 
 class Work(Model):
@@ -78,7 +135,7 @@ class Work(Model):
     gang: str | None = None
     tasks: str | None = None
     same_zone: bool = False
-    strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
+    strategy: Annotated[_Strategy, any_spelling(_Strategy)] = "PACK"
     selector: dict[str, str] = {}
     after_seconds: Amount = 0
     run_seconds: Amount = 600
@@ -92,3 +149,17 @@ class Scenario(Model):
     slurm: Slurm | None = None
     workload: tuple[Work, ...] = ()
     boot_seconds: Amount = 120  # in a rehearsal, from a launch until the node joins
+
+    @field_validator("subnets")
+    @classmethod
+    def _each_once(cls, subnets: tuple[Subnet, ...]) -> tuple[Subnet, ...]:
+        zones: dict[str, str] = {}
+        for subnet in subnets:
+            if zones.setdefault(subnet.id, subnet.zone) != subnet.zone:
+                raise ValueError(f"`{subnet.id}` is in two zones. Keep one of its entries.")
+        return subnets
+
+
+def load_scenario(path: str | PathLike[str]) -> Scenario:
+    """Raises ConfigError, with every problem and its line."""
+    return load_model(path, Scenario)
