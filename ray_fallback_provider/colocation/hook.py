@@ -1,8 +1,8 @@
 """The `sitecustomize` of every Python on a private node.
 
-It covers what Ray offers no setting for: the arguments of a script's own `ray.init()`, a `ray` command that is
-not looked up on PATH, and the dashboard's search for a cloud. The node copies this file onto PYTHONPATH, where
-any interpreter may load it, so it uses the standard library alone and loads little of that before it must.
+It covers what Ray offers no setting for: the arguments of a script's own `ray.init()`, a `ray` command that
+is not looked up on PATH, and the dashboard's search for a cloud. The node copies this file onto PYTHONPATH,
+where any interpreter may load it, so it uses the standard library alone, and loads that only when it must.
 """
 
 from __future__ import annotations

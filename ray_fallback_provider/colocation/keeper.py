@@ -1,4 +1,4 @@
-"""The small process that lives as long as a node: it holds its ports, caps its logs and cleans up after it."""
+"""The process that lives as long as a node: it holds its ports, caps its logs and cleans up after it."""
 
 import contextlib
 import fcntl
@@ -20,7 +20,7 @@ from ray_fallback_provider.colocation.node import STATE, Node, NodeError, clean_
 
 PORT_NAMES = ("gcs", "dashboard", "client", "autoscaler_metrics", "dashboard_metrics")
 PREFIX = "rf-"
-# A socket's path ends at 103 bytes on macOS and 107 on Linux. Ray adds up to 73 to ours, which adds 12 to this.
+# A socket's path ends at 103 bytes on macOS and 107 on Linux. Ray adds up to 73 bytes, and we add 12.
 LONGEST_BASE = 18
 FASTEST_WRITER = 200e6  # bytes a second, for a writer that we have not seen yet
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.02, 0.5

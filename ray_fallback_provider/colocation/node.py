@@ -36,7 +36,7 @@ class NodeError(RuntimeError):
 
 @dataclass(frozen=True)
 class Node:
-    """A node is its folder: any process that can read the folder can load it. It holds no Ray until one starts.
+    """A node is its folder: any process that can read it can load the node. It starts no Ray by itself.
 
     Where a size is None, Ray measures the host as usual.
     """
@@ -259,7 +259,7 @@ class Node:
             self._write_private(TOKEN, secrets.token_hex(32).encode())
 
     def _fallback_variables(self) -> dict[str, str]:
-        """The node's size, for a Python that does not load our hook, and for a driver's numerical libraries."""
+        """The node's size, for a Python that does not load our hook, and for a driver's OpenMP."""
         variables = {"OMP_NUM_THREADS": str(min(self.cpus, os.cpu_count() or 1))} if self.cpus else {}
         if self.standalone and (sizes := self.sizes()):
             names = {"num_cpus": "CPU", "num_gpus": "GPU", "_memory": "memory"}

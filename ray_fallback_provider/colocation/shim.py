@@ -71,8 +71,7 @@ def start_arguments(
 
     arguments = [f"--node-ip-address={node.address}", *arguments, f"--temp-dir={temp}/ray"]
     arguments += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-    client, arguments = take(arguments, "--ray-client-server-port")
-    arguments.append(f"--ray-client-server-port={0 if client in (None, '0') else ports['client']}")
+    arguments.append(f"--ray-client-server-port={ports['client']}")
     if "--head" in arguments:
         asked, arguments = take(arguments, "--port")
         arguments += [f"--port={ports['gcs']}", f"--dashboard-port={ports['dashboard']}", *node.flags]
