@@ -1,0 +1,201 @@
+"""Ray's command runner for an instance of a sandbox: the commands run on this machine."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+from ray.autoscaler.command_runner import CommandRunnerInterface
+
+from ray_fallback_provider.backends.base import Instance
+from ray_fallback_provider.colocation import Node
+from ray_fallback_provider.sandbox import control
+from ray_fallback_provider.sandbox.forwarding import forwarding
+
+_BOOTSTRAP_CONFIG = "~/ray_bootstrap_config.yaml"
+_SHUTDOWN = "sudo shutdown -h now"  # how `ray exec --stop` ends
+_USUAL_PORTS = {6379: "gcs", 8265: "dashboard", 10001: "client", 44217: "autoscaler_metrics"}
+
+# Start commands count on what setup and file mounts would have made, and may alter or clear the machine.
+_START_PRELUDE = """
+_skipped() { echo "sandbox: skipped: $*" >&2; }
+for _name in sudo docker systemctl conda mamba micromamba module pip pip3 pkill killall; do
+    eval "$_name() { _skipped $_name \\"\\$@\\"; }"
+done
+source() { if [ -e "$1" ]; then builtin source "$@"; else _skipped source "$@"; fi; }
+.() { source "$@"; }
+cd() { builtin cd "$@" 2>/dev/null || _skipped cd "$@"; }
+ulimit() { builtin ulimit "$@" 2>/dev/null || _skipped ulimit "$@"; }
+"""
+_RAY_BY_PATH = re.compile(r"""[^\s;&|()'"=]*/bin/ray(?=\s+(start|stop)\b)""")
+
+
+def local_runner(instance: Instance, resources: Mapping[str, float], process_runner: Any) -> "LocalRunner":
+    return LocalRunner(instance.id, resources, process_runner)
+
+
+class LocalRunner(CommandRunnerInterface):
+    def __init__(self, instance_id: str, resources: Mapping[str, float], process_runner: Any) -> None:
+        self._id = instance_id
+        self._resources = resources
+        self._process_runner = process_runner or subprocess
+
+    def run(
+        self,
+        cmd: str | None = None,
+        timeout: int = 120,
+        exit_on_fail: bool = False,
+        port_forward: Any = None,
+        with_output: bool = False,
+        environment_variables: Mapping[str, object] | None = None,
+        run_env: str = "auto",
+        ssh_options_override_ssh_key: str = "",
+        shutdown_after_run: bool = False,
+        silent: bool = False,
+    ) -> Any:
+        """Ray says what a command is for only by how it asks.
+
+        Start commands come with variables, and the user's own (`ray exec`) with `exit_on_fail`. The rest
+        is setup, which would alter this machine.
+        """
+        node, environment = self._reach()
+        if cmd and environment_variables is not None:
+            return self._start(node, environment, cmd, environment_variables)
+        if not exit_on_fail or (run_env == "host" and (cmd or "").startswith("docker stop ")):
+            return b"" if with_output else ""
+        script = cmd or "while true; do sleep 86400; done"
+        with ExitStack() as stack:
+            for local, remote in _pairs(port_forward):
+                port = node.ports[_USUAL_PORTS[remote]] if remote in _USUAL_PORTS else remote
+                try:
+                    if port != local:
+                        stack.enter_context(forwarding(local, port))
+                except OSError as error:
+                    raise click.ClickException(f"Cannot listen on port {local}: {error.strerror}") from None
+            script += f"; {_SHUTDOWN}" if shutdown_after_run else ""
+            return self._execute(node, environment, script, with_output)
+
+    def run_rsync_up(self, source: str, target: str, options: Mapping[str, Any] | None = None) -> None:
+        node, _ = self._reach()
+        if target == _BOOTSTRAP_CONFIG:
+            self._send_config(node, source)
+        elif node.is_private(target):
+            node.receive(source, target)
+        elif not (options or {}).get("docker_mount_if_possible"):  # which is how Ray marks a file mount
+            path = _in_home(node, target)
+            if path is None:
+                raise click.ClickException(f"A sandbox node takes files only in its home (~/), not {target}")
+            _copy(source, path, target.endswith("/"))
+
+    def run_rsync_down(self, source: str, target: str, options: Mapping[str, Any] | None = None) -> None:
+        node, _ = self._reach()
+        path = node.path_of(source) if source.startswith(("/", "~")) else node.path_of(f"~/{source}")
+        _copy(f"{path}/" if source.endswith("/") else str(path), Path(target), target.endswith("/"))
+
+    def remote_shell_command_str(self) -> str:
+        return "ray attach CLUSTER_FILE\n"
+
+    def run_init(self, *, as_head: bool, file_mounts: Mapping[str, str], sync_run_yet: bool) -> bool:
+        """True makes Ray send its files again: a node that was stopped has lost them."""
+        return True
+
+    def _reach(self) -> tuple[Node, dict[str, str]]:
+        try:
+            reached = control.ask("reach", instance_id=self._id)
+            node = Node.load(Path(reached["folder"]))
+        except (control.ControlError, FileNotFoundError) as error:
+            raise click.ClickException(f"Cannot reach {self._id}: {error}") from None
+        # As over SSH, nothing comes along from the caller's environment.
+        environment = node.environment(reached["environment"])
+        for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+            environment.pop(name, None)  # Ray would hold the declared GPUs against the real ones
+        # `ray attach --tmux` and `--screen` must not find the user's own sessions.
+        environment["TMUX_TMPDIR"] = environment["HOME"]
+        environment["SCREENDIR"] = os.path.join(environment["HOME"], ".screen")
+        environment.setdefault("SHELL", "bash")
+        environment["PYTHONWARNINGS"] = "ignore"  # as Ray's SSH runner has it
+        return node, environment
+
+    def _start(
+        self, node: Node, environment: dict[str, str], command: str, variables: Mapping[str, object]
+    ) -> str:
+        declared: Any = variables.get("RAY_OVERRIDE_RESOURCES", self._resources)
+        variables = {**variables, "RAY_OVERRIDE_RESOURCES": {"GPU": 0, **declared}}
+        # Ray's SSH runner sends every value as JSON.
+        environment |= {name: json.dumps(value, separators=(",", ":")) for name, value in variables.items()}
+        # Into a file: a daemon that inherited the pipe of `ray up` would keep its reader waiting.
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            status = self._process_runner.call(
+                _bash(node, _START_PRELUDE + node.script(_RAY_BY_PATH.sub("ray", command))),
+                env=environment,
+                cwd=environment["HOME"],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            output.seek(0)
+            print(output.read(), end="", flush=True)
+        if status:
+            raise click.ClickException(f"Command failed on {self._id} with status {status}:\n\n  {command}\n")
+        return ""
+
+    def _execute(self, node: Node, environment: dict[str, str], command: str, with_output: bool) -> Any:
+        # Also inside the quotes of `--tmux`, so it must need none of its own: ids are safe in a shell.
+        script = command.replace(_SHUTDOWN, f"ray-fallback sandbox shut-down {self._id}")
+        run = self._process_runner.check_output if with_output else self._process_runner.check_call
+        sys.stdout.flush()
+        try:
+            return run(_bash(node, node.script(script)), env=environment)
+        except subprocess.CalledProcessError as error:
+            if script != command and error.returncode < 0:
+                return b""  # it ended with the machine, as asked
+            raise click.ClickException(f"Command failed:\n\n  {command}\n") from None
+
+    def _send_config(self, node: Node, source: str) -> None:
+        """The head would look for each file mount on its own disk, to pass it on to workers."""
+        config = json.loads(Path(source).read_text())
+        config["file_mounts"] = {to: at for to, at in config["file_mounts"].items() if node.is_private(to)}
+        config["cluster_synced_files"] = []
+        with tempfile.NamedTemporaryFile("w") as file:
+            json.dump(config, file)
+            file.flush()
+            node.receive(file.name, _BOOTSTRAP_CONFIG)
+
+
+def _bash(node: Node, script: str) -> list[str]:
+    # Once the node's files are gone, nothing holds `ray stop` to this node.
+    return ["bash", "-c", f"[ -d {shlex.quote(str(node.folder))} ] || exit 255\n{script}"]
+
+
+def _pairs(port_forward: Any) -> list[tuple[int, int]]:
+    if not port_forward:
+        return []
+    return port_forward if isinstance(port_forward, list) else [port_forward]
+
+
+def _in_home(node: Node, remote: str) -> Path | None:
+    home = node.path_of("~")
+    path = Path(os.path.normpath(home / re.sub(r"^~(/+|$)", "", remote)))
+    return path if path.is_relative_to(home) else None
+
+
+def _copy(source: str, target: Path, into: bool) -> None:
+    """By rsync's rules: a folder goes into the target, and with a trailing slash its contents do."""
+    origin = Path(source)
+    if not origin.exists():
+        raise click.ClickException(f"Cannot copy {source}: there is no such file")
+    if origin.is_dir():
+        shutil.copytree(origin, target if source.endswith("/") else target / origin.name, dirs_exist_ok=True)
+    else:
+        (target if into else target.parent).mkdir(parents=True, exist_ok=True)
+        shutil.copy2(origin, target)
