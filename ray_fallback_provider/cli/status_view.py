@@ -1,0 +1,134 @@
+"""How `ray-fallback status` shows a report: first what waits, then why, then what runs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ray_fallback_provider.cli.output import counted, duration, print_table, say, usd
+from ray_fallback_provider.launching.report import NodeRow, Report
+
+STALE_SECONDS = 60.0  # a round takes five
+_EVENTS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Status:
+    report: Report
+    now: float  # by the head's clock, which the laptop's may not match
+
+    @property
+    def age(self) -> float:
+        return max(0.0, self.now - self.report.at)
+
+    @property
+    def stale(self) -> bool:
+        return self.age > STALE_SECONDS
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **self.report.model_dump(mode="json"),
+            "age_seconds": round(self.age, 1),
+            "stale": self.stale,
+            "usd_per_hour": round(_known_spend(self.report.nodes), 4),
+            "unpriced_nodes": _unpriced(self.report.nodes),
+        }
+
+
+def show(status: Status) -> None:
+    report = status.report
+    _headline(status)
+    say()
+    if report.waiting:
+        say("Waiting", bold=True)
+    for row in sorted(report.waiting, key=lambda row: -row.seconds):
+        say(f"- {row.sentence} [{row.cause}, {duration(row.seconds)}]", colour="yellow")
+    if not report.waiting:
+        coming = sum(node.state in ("launching", "queued", "booting") for node in report.nodes)
+        say(
+            f"No work is held back, and {counted(coming, 'node')} on the way."
+            if coming
+            else "No work is waiting."
+        )
+    _shortages(status)
+    _warnings(report)
+    _nodes(report.nodes)
+    _events(status)
+
+
+def _known_spend(nodes: Sequence[NodeRow]) -> float:
+    return sum(node.usd_per_hour or 0 for node in nodes)
+
+
+def _unpriced(nodes: Sequence[NodeRow]) -> int:
+    return sum(node.usd_per_hour is None for node in nodes)
+
+
+def _spend(nodes: Sequence[NodeRow]) -> str:
+    if nodes and _unpriced(nodes) == len(nodes):
+        return "unknown"
+    return ("at least " if _unpriced(nodes) else "") + usd(_known_spend(nodes))
+
+
+def _headline(status: Status) -> None:
+    report, nodes = status.report, status.report.nodes
+    gpus = sum(node.gpus for node in nodes)
+    spend = "spend unknown" if _spend(nodes) == "unknown" else f"{_spend(nodes)} an hour"
+    cap = "" if report.max_usd_per_hour is None else f" (cap {usd(report.max_usd_per_hour)})"
+    size = f"{counted(len(nodes), 'node')}, {gpus:g} GPU{'' if gpus == 1 else 's'}"
+    say(f"Cluster {report.cluster}, {duration(status.age)} ago: {size}, {spend}{cap}", bold=True)
+    if status.stale:
+        say(
+            "This report is stale: the autoscaler has stopped or is stuck, and nothing is being scaled. "
+            "Read monitor.log and monitor.err in Ray's logs on the head.",
+            colour="red",
+        )
+
+
+def _shortages(status: Status) -> None:
+    rows = [
+        (
+            row.what,
+            row.cause,
+            f"in {duration(left)}" if (left := row.next_try - status.now) > 0 else "now",
+            row.detail,
+        )
+        for row in status.report.shortages
+    ]
+    if rows:
+        say()
+        print_table("Shortages", ["What", "Cause", "Next try", "Detail"], rows)
+
+
+def _warnings(report: Report) -> None:
+    lines = [f"Pool {name} is unusable: {why}" for name, why in report.unusable_pools.items()]
+    lines += [
+        f"{site} cannot be listed, so its nodes are as last seen: {why}"
+        for site, why in report.unlisted_sites.items()
+    ]
+    if lines:
+        say()
+        say("\n".join(lines), colour="red")
+
+
+def _nodes(nodes: Sequence[NodeRow]) -> None:
+    groups: dict[tuple[str, ...], list[NodeRow]] = defaultdict(list)
+    for node in sorted(nodes, key=lambda n: (not n.is_head, n.pool, n.zone, n.node_type, n.state)):
+        node_type = f"{node.node_type} (head)" if node.is_head else node.node_type
+        groups[node.pool, node.zone, node.market, node_type, node.state].append(node)
+    rows = [
+        (*key, len(group), f"{sum(n.gpus for n in group):g}", _spend(group)) for key, group in groups.items()
+    ]
+    if rows:
+        numbers = ["Nodes", "GPUs", "An hour"]
+        say()
+        print_table("Nodes", ["Pool", "Zone", "Market", "Node type", "State", *numbers], rows, right=numbers)
+
+
+def _events(status: Status) -> None:
+    # Waits are shown above, as they stand now.
+    events = [event for event in status.report.events if event.kind != "waiting"][-_EVENTS_SHOWN:]
+    if events:
+        say()
+        rows = [(duration(status.now - event.at), event.kind, event.message) for event in events]
+        print_table("Recent events", ["Ago", "Kind", "What"], rows, right=["Ago"])
