@@ -1,0 +1,1 @@
+"""Google Compute Engine. `labels` and `names` do not import Google's client, so the stand-in shares them."""

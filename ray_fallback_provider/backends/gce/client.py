@@ -1,0 +1,170 @@
+"""Google's client for one project and region: paced, with time limits, and raising only CloudError."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import requests
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.credentials import AnonymousCredentials
+from google.auth.exceptions import GoogleAuthError
+from google.cloud import compute_v1
+from google.protobuf import json_format
+
+from ray_fallback_provider.backends.errors import Action, CloudError
+from ray_fallback_provider.backends.gce import errors
+from ray_fallback_provider.backends.gce.credentials import default_credentials, stated_credentials
+from ray_fallback_provider.backends.gce.names import last_part
+from ray_fallback_provider.backends.pacing import Bucket
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.config.pools import Site
+
+ENDPOINT_VARIABLE = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE"  # gcloud's own
+CALL_SECONDS = 30.0
+OPERATION_SECONDS = 240.0
+_THREADS = 8  # fewer than the connections that a client keeps
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Client:
+    """Services and methods go by Google's names: `call("Instances", "get", ...)`.
+
+    Writes must use the `_unary` methods. The others poll through a client of their own, which
+    ignores our endpoint and waits without a limit.
+    """
+
+    def __init__(self, site: Site, credentials: Mapping[str, Any] | None, clock: Clock) -> None:
+        self.project = site.project
+        self.region = site.region
+        self.clock = clock
+        self._setting = credentials
+        self._endpoint = os.environ.get(ENDPOINT_VARIABLE, "").rstrip("/").removesuffix("/compute/v1")
+        self._credentials: Any = None
+        self._services: dict[str, Any] = {}
+        self._zones: list[str] = []
+        self._bucket = Bucket(200, 20, clock)
+        self._lock = threading.Lock()
+
+    def call(self, service: str, method: str, **request: Any) -> Any:
+        self._bucket.take()
+        with _classified():
+            send = getattr(self._service(service), method)
+            return send(request={"project": self.project, **request}, retry=None, timeout=CALL_SECONDS)
+
+    def find(self, service: str, method: str = "get", **request: Any) -> Any | None:
+        try:
+            return self.call(service, method, **request)
+        except CloudError as error:
+            if error.refusal.code == errors.NOT_FOUND:
+                return None
+            raise
+
+    def list_all(self, service: str, **request: Any) -> list[Any]:
+        """Every page, or an error. Google's own pager is not paced, and may not time out."""
+        items: list[Any] = []
+        while True:
+            page = self.call(service, "list", **request)
+            items.extend(page.items)
+            if not page.next_page_token:
+                return items
+            request["page_token"] = page.next_page_token
+
+    def zones(self) -> list[str]:
+        if not self._zones:
+            self._zones = sorted(map(last_part, self.call("Regions", "get", region=self.region).zones))
+        return self._zones
+
+    def finish(self, operation: Any, deadline: float | None = None) -> Any:
+        """The operation once it is done, well or badly. Past the deadline, its outcome is unknown."""
+        deadline = deadline or self.clock.now() + OPERATION_SECONDS
+        pause = 0.0
+        while not is_done(operation):
+            if pause and self.clock.now() >= deadline:
+                raise errors.error(errors.UNKNOWN, "OperationRunning", f"{operation.name} has not finished")
+            self.clock.sleep(pause)
+            pause = min(pause + 0.5, 3.0)
+            try:
+                operation = self.poll(operation)
+            except CloudError as error:
+                if error.refusal.verdict.action is not Action.WAIT:
+                    raise errors.unsettled(error) from None
+        return operation
+
+    def poll(self, operation: Any) -> Any:
+        if operation.zone:
+            return self.call(
+                "ZoneOperations", "get", zone=last_part(operation.zone), operation=operation.name
+            )
+        return self.call("RegionOperations", "get", region=self.region, operation=operation.name)
+
+    def _service(self, name: str) -> Any:
+        with self._lock:
+            if name not in self._services:
+                self._credentials = self._credentials or self._sign_in()
+                options = {"api_endpoint": self._endpoint} if self._endpoint else None
+                build = getattr(compute_v1, f"{name}Client")
+                self._services[name] = build(credentials=self._credentials, client_options=options)
+            return self._services[name]
+
+    def _sign_in(self) -> Any:
+        # Plain HTTP means a stand-in. It must never see real credentials, nor make us sign in to Google.
+        if self._endpoint.startswith("http://"):
+            return AnonymousCredentials()
+        try:
+            return stated_credentials(self._setting) or default_credentials()
+        except ConfigError as error:
+            raise errors.error(errors.NO_CREDENTIALS, "BadCredentials", str(error)) from None
+
+
+@contextmanager
+def _classified() -> Iterator[None]:
+    try:
+        yield
+    except (GoogleAPICallError, GoogleAuthError, requests.RequestException, json_format.ParseError) as error:
+        raise CloudError(errors.of_exception(error)) from None
+
+
+def is_done(operation: Any) -> bool:
+    return operation.status == compute_v1.Operation.Status.DONE
+
+
+def message(kind: str, fields: Mapping[str, Any]) -> Any:
+    """One of the API's messages from its JSON form. Raises `json_format.ParseError` for a wrong key."""
+    built = getattr(compute_v1, kind)()
+    json_format.ParseDict(dict(fields), type(built).pb(built))
+    return built
+
+
+def as_dict(built: Any) -> dict[str, Any]:
+    return json_format.MessageToDict(type(built).pb(built))
+
+
+def try_each(job: Callable[[T], R], items: Sequence[T]) -> list[R | CloudError]:
+    """GCE takes one VM a call, so many go side by side, and one's failure does not hold back the rest."""
+
+    def attempt(item: T) -> R | CloudError:
+        try:
+            return job(item)
+        except CloudError as error:
+            return error
+
+    if len(items) <= _THREADS:
+        return [attempt(item) for item in items]
+    with ThreadPoolExecutor(_THREADS, "ray-fallback-gce") as threads:
+        return list(threads.map(attempt, items))
+
+
+def each(job: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Like `try_each`, but raises the first error once all have been tried."""
+    results = []
+    for result in try_each(job, items):
+        if isinstance(result, CloudError):
+            raise result
+        results.append(result)
+    return results

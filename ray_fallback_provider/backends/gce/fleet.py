@@ -1,0 +1,221 @@
+"""This cluster's VMs in one region: what they are, what became of them, and changing them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from ray_fallback_provider.backends.base import Instance, Notice, State
+from ray_fallback_provider.backends.errors import CloudError, Refusal
+from ray_fallback_provider.backends.gce import errors, labels, names
+from ray_fallback_provider.backends.gce.client import Client, each, is_done
+from ray_fallback_provider.backends.gce.names import Vm
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.models import Market
+from ray_fallback_provider.config.pools import Site
+
+PREEMPTION = "compute.instances.preempted"
+SHUTDOWN_SECONDS = 30.0  # from a preemption to the loss of power
+WARNING_SECONDS = 300.0  # how early a VM with a time limit is drained
+LAG_SECONDS = 300.0  # how long a new VM may be out of sight
+
+_STATES = {
+    "RUNNING": State.RUNNING,
+    "DEPROVISIONING": State.GONE,
+    # TERMINATED means stopped: the VM and its disks still exist.
+    **dict.fromkeys(("PENDING_STOP", "STOPPING", "STOPPED", "TERMINATED"), State.STOPPED),
+    **dict.fromkeys(("SUSPENDING", "SUSPENDED"), State.STOPPED),
+}
+_PREEMPTED = Refusal(errors.PREEMPTED, PREEMPTION, "Compute Engine took this spot VM back")
+_TIME_LIMIT = Refusal(errors.TIME_LIMIT, "terminationTime", "this VM is near the end of its run time")
+
+
+class Fleet:
+    def __init__(self, client: Client, site: Site, cluster_name: str) -> None:
+        self._client = client
+        self._site = site
+        self._cluster_name = cluster_name
+        # GCE shows a VM that it is deleting as running, and then as stopped. Only we know better.
+        self._deleted_at: dict[str, float] = {}
+        self._ends_at: dict[str, float] = {}
+
+    def vm(self, instance_id: str) -> Vm | None:
+        vm = Vm.parse(instance_id)
+        here = vm and vm.project == self._site.project and names.region_of(vm.zone) == self._site.region
+        return vm if here else None
+
+    def everything(self) -> list[Instance]:
+        now = self._client.clock.now()
+        for old in [key for key, when in self._deleted_at.copy().items() if now - when > 900]:
+            self._deleted_at.pop(old, None)
+        found = [raw for zone in self._client.zones() for raw in self._list(zone, {})]
+        ends = ((raw, raw.resource_status.scheduling.termination_timestamp) for raw in found)
+        self._ends_at = {self._vm_of(raw).id: _seconds(end) for raw, end in ends if end}
+        return self._explained([self._describe(raw) for raw in found])
+
+    def launched_with(self, token: str, zone: str) -> list[Instance]:
+        return [self._describe(raw) for raw in self._list(zone, {tags.CLAIM: token})]
+
+    def look_up(self, vms: Sequence[Vm]) -> list[Instance]:
+        def one(vm: Vm) -> Instance | None:
+            raw = self._get(vm)
+            return self._fate(vm) if raw is None else self._describe(raw) if self._is_ours(raw) else None
+
+        return self._explained(list(filter(None, each(one, vms))))
+
+    def ours(self, vm: Vm) -> Any | None:
+        """The VM as GCE has it. None if it is gone or another cluster's; an error if it may only lag."""
+        raw = self._get(vm)
+        if raw is None and self._fate(vm) is None:
+            raise errors.error(errors.UNKNOWN, errors.NOT_FOUND, f"{vm.name} cannot be seen yet")
+        return raw if raw is not None and self._is_ours(raw) else None
+
+    def delete(self, vm: Vm) -> None:
+        if self.ours(vm) is not None:
+            self._begin("delete_unary", vm)
+            self._deleted_at[vm.id] = self._client.clock.now()
+
+    def stop(self, vm: Vm) -> None:
+        if self.ours(vm) is not None:
+            self._begin("stop_unary", vm)
+
+    def set_tags(self, vm: Vm, new: Mapping[str, str]) -> None:
+        """GCE replaces all of a VM's labels at once, and only if nobody else has meanwhile."""
+        for tries_left in reversed(range(6)):
+            raw = self.ours(vm)
+            if raw is None:
+                raise errors.error(errors.SPENT, errors.NOT_FOUND, f"this cluster has no VM {vm.name}")
+            wanted = labels.with_tags(raw.labels, new)
+            if wanted == dict(raw.labels):
+                return
+            try:
+                operation = self._client.call(
+                    "Instances",
+                    "set_labels_unary",
+                    zone=vm.zone,
+                    instance=vm.name,
+                    instances_set_labels_request_resource={
+                        "labels": wanted,
+                        "label_fingerprint": raw.label_fingerprint,
+                    },
+                )
+                if refusal := errors.of_operations([self._client.finish(operation)]):
+                    raise CloudError(refusal)
+                return
+            except CloudError as error:
+                if error.refusal.code not in errors.STALE_FINGERPRINT or not tries_left:
+                    raise
+
+    def notices(self, instances: Sequence[Instance]) -> list[Notice]:
+        now = self._client.clock.now()
+        live = [instance for instance in instances if instance.live]
+        notices = {
+            instance.id: Notice(instance.id, end, _TIME_LIMIT)
+            for instance in live
+            if (end := self._ends_at.get(instance.id)) and end - now <= WARNING_SECONDS
+        }
+        for vm, (when, target) in self._preemptions([i for i in live if i.market == "spot"]).items():
+            raw = self._get(vm)
+            # A VM that was stopped by a preemption may have been started again since.
+            if raw is not None and raw.id == target and when >= _seconds(raw.last_start_timestamp):
+                wait = getattr(getattr(raw.scheduling, "preemption_notice_duration", None), "seconds", 0)
+                notices[vm.id] = Notice(vm.id, when + wait + SHUTDOWN_SECONDS, _PREEMPTED)
+        return list(notices.values())
+
+    def _begin(self, method: str, vm: Vm) -> None:
+        """Stopping or deleting takes minutes. We see it begin; a later failure shows in the listing."""
+        operation = self._client.find("Instances", method, zone=vm.zone, instance=vm.name)
+        if operation is not None:
+            refusal = errors.of_operations(
+                [operation if is_done(operation) else self._client.poll(operation)]
+            )
+            if refusal and refusal.code != "RESOURCE_NOT_FOUND":
+                raise CloudError(refusal)
+
+    def _get(self, vm: Vm) -> Any | None:
+        return self._client.find("Instances", zone=vm.zone, instance=vm.name)
+
+    def _list(self, zone: str, having: Mapping[str, str]) -> list[Any]:
+        wanted = labels.encode({tags.CLUSTER: self._cluster_name, **having})
+        query = " ".join(f'(labels.{key} = "{value}")' for key, value in wanted.items())
+        return [
+            raw for raw in self._client.list_all("Instances", zone=zone, filter=query) if self._is_ours(raw)
+        ]
+
+    def _is_ours(self, raw: Any) -> bool:
+        return _tags_of(raw).get(tags.CLUSTER) == self._cluster_name
+
+    def _vm_of(self, raw: Any) -> Vm:
+        return Vm(self._site.project, names.last_part(raw.zone), raw.name)
+
+    def _describe(self, raw: Any) -> Instance:
+        raw = type(raw).pb(raw)  # the wrapper is slow, and a listing reads thousands of fields
+        vm, state = self._vm_of(raw), _STATES.get(raw.status, State.PENDING)
+        if (deleted_at := self._deleted_at.get(vm.id)) is not None:
+            # One that goes on running was not deleted after all, and must show again.
+            recent = self._client.clock.now() - deleted_at < 30
+            state = State.GONE if recent or state is State.STOPPED else state
+        spot = raw.scheduling.preemptible or raw.scheduling.provisioning_model == "SPOT"
+        if spot and raw.status == "STOPPING" and raw.scheduling.instance_termination_action == "DELETE":
+            state = State.GONE
+        reserved = raw.reservation_affinity.consume_reservation_type == "SPECIFIC_RESERVATION"
+        market: Market = "spot" if spot else "reserved" if reserved else "on-demand"
+        interfaces = raw.network_interfaces[:1]
+        return Instance(
+            id=vm.id,
+            site=self._site,
+            zone=vm.zone,
+            market=market,
+            instance_type=names.last_part(raw.machine_type),
+            state=state,
+            tags=labels.decode(dict(raw.labels)),
+            internal_ip=next((card.network_i_p or None for card in interfaces), None),
+            external_ip=next((a.nat_i_p or None for card in interfaces for a in card.access_configs), None),
+        )
+
+    def _explained(self, instances: list[Instance]) -> list[Instance]:
+        """A preemption is over in half a minute, so often all that we see of it is a VM going down."""
+        ending = [i for i in instances if i.market == "spot" and not i.live and i.id not in self._deleted_at]
+        try:
+            preempted = {vm.id for vm in self._preemptions(ending)}
+        except CloudError:
+            return instances
+        return [replace(i, refusal=_PREEMPTED) if i.id in preempted else i for i in instances]
+
+    def _preemptions(self, instances: Sequence[Instance]) -> dict[Vm, tuple[float, int]]:
+        """When each was last preempted, and the number of the VM that then had its name."""
+        ids = {instance.id for instance in instances}
+        ours = f".*/instances/{names.prefix(self._cluster_name)}.*"
+        query = f"(operationType eq {PREEMPTION}) (targetLink eq {ours})"
+        found = {}
+        for zone in sorted({instance.zone for instance in instances}):
+            for operation in self._operations(zone, query):
+                vm = Vm(self._site.project, zone, names.last_part(operation.target_link))
+                if vm.id in ids:
+                    found[vm] = (_seconds(operation.insert_time), operation.target_id)
+        return found
+
+    def _operations(self, zone: str, query: str) -> list[Any]:
+        found = self._client.list_all("ZoneOperations", zone=zone, filter=query)
+        return sorted(found, key=lambda operation: _seconds(operation.insert_time))
+
+    def _fate(self, vm: Vm) -> Instance | None:
+        """A VM that GCE does not show is gone, unless its operations say that it has only just been made."""
+        history = self._operations(vm.zone, f"targetLink eq .*/instances/{vm.name}")
+        kinds = {operation.operation_type for operation in history}
+        births = [operation for operation in history if operation.operation_type == "insert"]
+        failed = births and all(operation.error.errors for operation in births)
+        refusal = _PREEMPTED if PREEMPTION in kinds else errors.of_operations(births) if failed else None
+        young = births and self._client.clock.now() - _seconds(births[-1].insert_time) < LAG_SECONDS
+        if young and not refusal and "delete" not in kinds:
+            return None
+        market: Market = "spot" if PREEMPTION in kinds else "on-demand"
+        return Instance(vm.id, self._site, vm.zone, market, "", State.GONE, {}, refusal=refusal)
+
+
+def _tags_of(raw: Any) -> dict[str, str]:
+    return labels.decode(dict(type(raw).pb(raw).labels))
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp.replace("Z", "+00:00")).timestamp() if timestamp else 0.0

@@ -1,0 +1,80 @@
+"""Operations: every write answers with one, and its outcome shows only once it is done."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.sandbox.gce.wire import BASE, Json, Request, invalid, not_found, timestamp
+
+
+@dataclass
+class Operation:
+    fields: Json
+    done_at: float
+    errors: Sequence[Json] = ()
+
+    def running(self) -> Json:
+        return self.fields | {"status": "RUNNING", "progress": 0}
+
+    def at(self, now: float) -> Json:
+        if now < self.done_at:
+            return self.running()
+        failure = {"error": {"errors": list(self.errors)}} if self.errors else {}
+        return self.fields | {"status": "DONE", "progress": 100} | failure
+
+
+class Operations:
+    def __init__(self, clock: Clock) -> None:
+        self.seconds = 0.0  # how long each takes
+        self.by_request_id: dict[tuple[str, str], Operation] = {}
+        self._clock = clock
+        self._by_scope: dict[str, dict[str, Operation]] = {}
+
+    def add(
+        self,
+        scope: str,
+        kind: str,
+        target: str,
+        errors: Sequence[Json] = (),
+        request_id: str = "",
+        **more: str,
+    ) -> Operation:
+        known = self._by_scope.setdefault(scope, {})
+        name = f"operation-{len(known):08d}-{scope.rsplit('/', 1)[-1]}"
+        fields = {
+            "name": name,
+            "zone" if "/zones/" in scope else "region": f"{BASE}/{scope}",
+            "operationType": kind,
+            "targetLink": f"{BASE}/{target}",
+            "insertTime": timestamp(self._clock.now()),
+            **more,
+        }
+        known[name] = Operation(fields, self._clock.now() + self.seconds, errors)
+        if request_id:
+            fields["clientOperationId"] = request_id
+            self.by_request_id[scope, request_id] = known[name]
+        return known[name]
+
+    def repeated(self, request: Request) -> Operation | None:
+        """The operation of an earlier request with the same id."""
+        request_id = request.query.get("requestId")
+        if request_id is None:
+            return None
+        try:
+            valid = uuid.UUID(request_id).int != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise invalid("requestId", request_id, "Must be a UUID that is not zero.")
+        return self.by_request_id.get((request.scope, request_id))
+
+    def get(self, request: Request) -> Json:
+        operation = self._by_scope.get(request.scope, {}).get(request.name)
+        if operation is None:
+            raise not_found(f"{request.scope}/operations/{request.name}")
+        return operation.at(self._clock.now())
+
+    def all_in(self, scope: str) -> list[Json]:
+        now = self._clock.now()
+        return [operation.at(now) for operation in self._by_scope.get(scope, {}).values()]

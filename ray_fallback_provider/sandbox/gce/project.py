@@ -1,0 +1,111 @@
+"""Everything in a project but its VMs. Images, subnets and templates come into being when they are named."""
+
+from collections import defaultdict
+
+from ray_fallback_provider.sandbox.gce import catalog
+from ray_fallback_provider.sandbox.gce.wire import BASE, Json, Request, not_found
+from ray_fallback_provider.sandbox.ledger import Ledger
+
+_DEBIAN = "projects/debian-cloud/global/images/family/debian-12"
+
+
+class Project:
+    """Tests may edit the attributes. They hold for every project id."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.missing: set[str] = set()  # names of projects, images, subnets, templates, service accounts
+        self.unsold: set[tuple[str, str]] = set()  # a zone, and a machine type or GPU
+        self.quotas: dict[str, float] = {}  # as reported; the scenario's capacity is what refuses
+        self.metadata: dict[str, str] = {}
+        self.templates: dict[str, Json] = {}
+        self.automatic_reservations: set[str] = set()
+        self.subnets: dict[str, dict[str, str]] = defaultdict(
+            lambda: {"default": "default"}
+        )  # region, name: network
+        self.policies: dict[str, Json] = {}  # by path
+        self._ledger = ledger
+
+    def require(self, name: str, path: str) -> None:
+        if name in self.missing:
+            raise not_found(path)
+
+    def describe(self, request: Request) -> Json:
+        items = [{"key": key, "value": value} for key, value in self.metadata.items()]
+        return {
+            "name": request.project,
+            "commonInstanceMetadata": {"items": items},
+            "quotas": self._quotas(True),
+        }
+
+    def region(self, request: Request) -> Json:
+        zones = [f"{BASE}/projects/{request.project}/zones/{z}" for z in catalog.zones_of(request.region)]
+        return {"name": request.region, "status": "UP", "zones": zones, "quotas": self._quotas(False)}
+
+    def sells(self, zone: str, name: str) -> bool:
+        known = name in catalog.CARDS or catalog.machine_type(name) is not None
+        return known and (zone, name) not in self.unsold
+
+    def machine_type(self, request: Request) -> Json:
+        found = catalog.machine_type(request.name)
+        if found is None or not self.sells(request.zone, request.name):
+            raise not_found(f"{request.scope}/machineTypes/{request.name}")
+        return found
+
+    def accelerator_type(self, request: Request) -> Json:
+        if request.name not in catalog.CARDS or not self.sells(request.zone, request.name):
+            raise not_found(f"{request.scope}/acceleratorTypes/{request.name}")
+        return {"name": request.name, "maximumCardsPerInstance": catalog.CARDS[request.name]}
+
+    def image(self, request: Request) -> Json:
+        self.require(request.name, f"{request.scope}/images/{request.name}")
+        return {"name": request.name, "status": "READY"}
+
+    def template(self, request: Request) -> Json:
+        self.require(request.name, f"{request.scope}/instanceTemplates/{request.name}")
+        made_up = {
+            "machineType": "n1-standard-4",
+            "disks": [{"boot": True, "autoDelete": True, "initializeParams": {"sourceImage": _DEBIAN}}],
+            "networkInterfaces": [{"network": "global/networks/default", "accessConfigs": [{"name": "nat"}]}],
+        }
+        return {"name": request.name, "properties": self.templates.get(request.name, made_up)}
+
+    def subnet(self, request: Request) -> Json:
+        self.require(request.name, f"{request.scope}/subnetworks/{request.name}")
+        return self._subnet(request, request.name)
+
+    def all_subnets(self, request: Request) -> list[Json]:
+        return [self._subnet(request, n) for n in self.subnets[request.region] if n not in self.missing]
+
+    def reservation(self, request: Request) -> Json:
+        for held in self._ledger.scenario.reservations:
+            if (held.id, held.zone) == (request.name, request.zone):
+                sku = {"count": held.count, "instanceProperties": {"machineType": held.instance_type}}
+                return {
+                    "name": held.id,
+                    "status": "READY",
+                    "specificReservation": sku,
+                    "specificReservationRequired": held.id not in self.automatic_reservations,
+                }
+        raise not_found(f"{request.scope}/reservations/{request.name}")
+
+    def policy(self, request: Request) -> Json:
+        path = f"{request.scope}/resourcePolicies/{request.name}"
+        if path not in self.policies:
+            raise not_found(path)
+        return self.policies[path]
+
+    def _subnet(self, request: Request, name: str) -> Json:
+        network = self.subnets[request.region].get(name, "default")
+        return {
+            "name": name,
+            "selfLink": f"{BASE}/{request.scope}/subnetworks/{name}",
+            "network": f"{BASE}/projects/{request.project}/global/networks/{network}",
+            "purpose": "PRIVATE",
+        }
+
+    def _quotas(self, of_project: bool) -> list[Json]:
+        return [
+            {"metric": metric, "limit": limit, "usage": 0}
+            for metric, limit in self.quotas.items()
+            if metric.endswith("_ALL_REGIONS") == of_project
+        ]

@@ -1,0 +1,156 @@
+"""The VMs that exist: how the API shows them, and how they stop, start and end."""
+
+import hashlib
+from dataclasses import dataclass
+
+from ray_fallback_provider.backends.gce import labels
+from ray_fallback_provider.backends.gce.names import Vm
+from ray_fallback_provider.sandbox.gce import rules
+from ray_fallback_provider.sandbox.gce.operations import Operation, Operations
+from ray_fallback_provider.sandbox.gce.wire import BASE, ApiError, Json, Request, not_found, timestamp
+from ray_fallback_provider.sandbox.ledger import Ledger, Machine
+
+SHUTDOWN_SECONDS = 30
+
+_STATUS = {"pending": "STAGING", "running": "RUNNING", "stopped": "TERMINATED"}
+
+
+def exhausted(zone: str, code: str = "ZONE_RESOURCE_POOL_EXHAUSTED") -> Json:
+    return {"code": code, "message": f"The zone '{zone}' does not have enough resources available."}
+
+
+@dataclass
+class Record:
+    machine: Machine
+    scope: str
+    resource: Json
+    birth: Operation
+    preempted: bool = False
+
+    @property
+    def path(self) -> str:
+        return f"{self.scope}/instances/{self.resource['name']}"
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(sorted(self.resource["labels"].items())).encode()).hexdigest()[:12]
+
+
+class Vms:
+    def __init__(self, ledger: Ledger, operations: Operations) -> None:
+        self.records: dict[str, Record] = {}  # by the machine's id; none that is gone
+        self._ledger = ledger
+        self._operations = operations
+
+    def catch_up(self) -> None:
+        """Write into the operations what time, or a test, has done to the machines."""
+        self._ledger.tick()
+        for record in list(self.records.values()):
+            machine = record.machine
+            if machine.end_reason == "interrupted" and not record.preempted:
+                self._announce_preemption(record)
+            if machine.state != "gone":
+                continue
+            del self.records[machine.id]
+            if machine.end_reason == "stockout":
+                record.birth.errors, record.birth.done_at = [exhausted(str(machine.where.zone))], 0
+            elif not record.preempted:
+                self._operations.add(record.scope, "delete", record.path)
+
+    def all_in(self, request: Request) -> list[Json]:
+        return [self._show(r) for r in self.records.values() if r.scope == request.scope and self._visible(r)]
+
+    def get(self, request: Request) -> Json:
+        return self._show(self._find(request))
+
+    def delete(self, request: Request) -> Json:
+        record = self._find(request)
+        if record.resource.get("deletionProtection"):
+            raise ApiError(400, "invalid", "The resource cannot be deleted while it is protected.")
+        del self.records[record.machine.id]
+        self._ledger.set_state(record.machine, "gone")
+        return self._done(request, "delete", record)
+
+    def stop(self, request: Request) -> Json:
+        record = self._find(request)
+        if any(disk.get("type") == "SCRATCH" for disk in record.resource.get("disks", ())):
+            raise ApiError(400, "badRequest", "A VM with a Local SSD needs a value for discardLocalSsd.")
+        self._ledger.set_state(record.machine, "stopped")
+        return self._done(request, "stop", record)
+
+    def start(self, request: Request) -> Json:
+        if earlier := self._operations.repeated(request):
+            return earlier.running()
+        record = self._find(request)
+        machine = record.machine
+        if machine.state == "stopped":
+            room, _ = self._ledger.room(machine.where, machine.reservation)
+            if room == 0 or self._ledger.fault("start_refused", machine.where):
+                return self._done(request, "start", record, exhausted(request.zone))
+            machine.started_at = self._ledger.clock.now()
+            self._ledger.set_state(machine, "running")
+        return self._done(request, "start", record)
+
+    def set_labels(self, request: Request) -> Json:
+        record, new = self._find(request), request.body.get("labels", {})
+        rules.check_labels(new)
+        if request.body.get("labelFingerprint") != record.fingerprint:
+            raise ApiError(412, "conditionNotMet", "Labels fingerprint either invalid or labels have changed")
+        record.resource["labels"], record.machine.tags = new, labels.decode(new)
+        return self._done(request, "setLabels", record)
+
+    def _announce_preemption(self, record: Record) -> None:
+        """A scenario's notice becomes what GCE would show: a wait, and then half a minute to shut down."""
+        record.preempted = True
+        now = self._ledger.clock.now()
+        end = record.machine.ends_at or now
+        wait = max(0, round(end - now - SHUTDOWN_SECONDS))
+        began = end - wait - SHUTDOWN_SECONDS
+        record.machine.started_at = min(record.machine.started_at, began)
+        record.resource["scheduling"] = record.resource.get("scheduling", {}) | {
+            "preemptionNoticeDuration": {"seconds": str(wait)}
+        }
+        self._operations.add(
+            record.scope,
+            "compute.instances.preempted",
+            record.path,
+            insertTime=timestamp(began),
+            targetId=record.resource["id"],
+        )
+
+    def _done(self, request: Request, kind: str, record: Record, *errors: Json) -> Json:
+        request_id = request.query.get("requestId", "")
+        return self._operations.add(record.scope, kind, record.path, errors, request_id).running()
+
+    def _visible(self, record: Record) -> bool:
+        return record.machine.visible_at <= self._ledger.clock.now()
+
+    def _find(self, request: Request) -> Record:
+        record = self.records.get(Vm(request.project, request.zone, request.name).id)
+        if record is None or not self._visible(record):
+            raise not_found(f"{request.scope}/instances/{request.name}")
+        return record
+
+    def _show(self, record: Record) -> Json:
+        machine = record.machine
+        public = {"natIP": machine.ip} if machine.live else {}
+        interfaces = [
+            interface
+            | {
+                "networkIP": machine.ip,
+                "accessConfigs": [
+                    {key: value for key, value in access.items() if key != "natIP"} | public
+                    for access in interface.get("accessConfigs", ())
+                ],
+            }
+            for interface in record.resource["networkInterfaces"]
+        ]
+        return record.resource | {
+            "selfLink": f"{BASE}/{record.path}",
+            "zone": f"{BASE}/{record.scope}",
+            "machineType": f"{BASE}/{record.scope}/machineTypes/{machine.where.instance_type}",
+            "status": _STATUS[machine.state],
+            "labelFingerprint": record.fingerprint,
+            "lastStartTimestamp": timestamp(machine.started_at),
+            "networkInterfaces": interfaces,
+        }
