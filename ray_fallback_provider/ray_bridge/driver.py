@@ -1,0 +1,183 @@
+"""Runs Ray's real V2 `Autoscaler` outside a cluster, on a clock and executors that the caller supplies."""
+
+import copy
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+from ray.autoscaler import tags as ray_tags
+from ray.autoscaler._private import providers, util
+from ray.autoscaler._private.cli_logger import cli_logger
+from ray.autoscaler.v2 import autoscaler, scheduler
+from ray.autoscaler.v2.event_logger import AutoscalerEventLogger
+from ray.autoscaler.v2.instance_manager import common, node_provider, reconciler
+from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig, IConfigReader
+from ray.autoscaler.v2.instance_manager.subscribers import (
+    cloud_resource_monitor,
+    ray_stopper,
+    threaded_ray_installer,
+)
+from ray.core.generated.instance_manager_pb2 import GetInstanceManagerStateRequest, Instance
+
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.launching.runtime import Spawn
+
+Config = dict[str, Any]
+Install = Callable[[str, str], None]  # cloud instance id, node type; it blocks, and raises if it fails
+
+_READ_THE_TIME = (
+    common,
+    reconciler,
+    scheduler,
+    node_provider,
+    cloud_resource_monitor,
+    threaded_ray_installer,
+)
+_START_THREADS = (node_provider, ray_stopper, threaded_ray_installer)
+
+
+class _Time:
+    """Stands in for the module `time`."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.time = self.monotonic = clock.now
+        self.sleep = clock.sleep
+
+    def time_ns(self) -> int:
+        return int(self.time() * 1e9)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(time, name)
+
+
+@contextmanager
+def rays_timers_on(clock: Clock) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in _READ_THE_TIME:
+            if hasattr(module, "time"):
+                stack.enter_context(patch.object(module, "time", _Time(clock)))
+        yield
+
+
+@contextmanager
+def rays_console_logged() -> Iterator[None]:
+    """What Ray's launcher and stock providers would print goes to a logger."""
+
+    def log(message: str, _level_str: str = "INFO", *_: Any, **__: Any) -> None:
+        level = logging.WARNING if _level_str in ("WARN", "ERR", "PANIC") else logging.INFO
+        logging.getLogger("ray.autoscaler.console").log(level, message)
+
+    with patch.object(cli_logger, "_print", log):
+        yield
+
+
+class _Executor:
+    def __init__(self, spawn: Spawn, *_: Any, **__: Any) -> None:
+        self._spawn = spawn
+
+    def submit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> "Future[Any]":
+        return self._spawn(partial(function, *args, **kwargs))
+
+
+class _Installer:
+    def __init__(self, install: Install, *_: Any, **__: Any) -> None:
+        self._install = install
+
+    def install_ray(self, instance: Any, head_node_ip: str) -> None:
+        self._install(instance.cloud_instance_id, instance.instance_type)
+
+
+class _ConfigReader(IConfigReader):
+    """Like Ray's file reader, but it parses only what has changed: that is most of a round's cost."""
+
+    def __init__(self, config: Config) -> None:
+        self.write(config)
+        self.refresh_cached_autoscaling_config()
+
+    def write(self, config: Config) -> None:
+        # `ray up` sends the head JSON, without the head's own settings.
+        shipped = json.loads(json.dumps({key: value for key, value in config.items() if key != "head_node"}))
+        self._written = AutoscalingConfig(shipped, skip_content_hash=True)
+
+    def refresh_cached_autoscaling_config(self) -> None:
+        self._cached = self._written
+
+    def get_cached_autoscaling_config(self) -> AutoscalingConfig:
+        return self._cached
+
+
+def bootstrap(config: Mapping[str, Any]) -> Config:
+    """What `ray up` does to a parsed file before it launches, for any provider, without Ray's cache."""
+    prepared = util.prepare_config(copy.deepcopy(dict(config)))
+    provider_class = providers._get_node_provider_cls(prepared["provider"])
+    prepared = provider_class.fillout_available_node_types_resources(prepared)
+    util.validate_config(prepared)
+    return provider_class.bootstrap_config(prepared)
+
+
+def new_provider(config: Config) -> Any:
+    """A provider as a new process builds it, such as `ray up` or `ray down`."""
+    return providers._get_node_provider(config["provider"], config["cluster_name"], use_cache=False)
+
+
+def head_of(provider: Any) -> str | None:
+    return next(iter(provider.non_terminated_nodes({ray_tags.TAG_RAY_NODE_KIND: "head"})), None)
+
+
+def launch_head(provider: Any, config: Config) -> None:
+    """The call that `ray up` makes for a cluster that has no head."""
+    node_type = config["head_node_type"]
+    node_config = {**config.get("head_node", {}), **config["available_node_types"][node_type]["node_config"]}
+    tags = {
+        ray_tags.TAG_RAY_NODE_KIND: ray_tags.NODE_KIND_HEAD,
+        ray_tags.TAG_RAY_USER_NODE_TYPE: node_type,
+        ray_tags.TAG_RAY_LAUNCH_CONFIG: util.hash_launch_conf(node_config, config["auth"]),
+        ray_tags.TAG_RAY_NODE_NAME: f"ray-{config['cluster_name']}-head",
+        ray_tags.TAG_RAY_NODE_STATUS: ray_tags.STATUS_UNINITIALIZED,
+    }
+    provider.create_node(copy.deepcopy(node_config), tags, 1)
+
+
+class Driver:
+    """One life of the autoscaler's process. With no `spawn`, Ray keeps its own threads."""
+
+    def __init__(
+        self,
+        config: Config,
+        gcs_client: Any,
+        install: Install,
+        spawn: Spawn | None,
+        events: logging.Logger | None,
+    ) -> None:
+        self._reader = _ConfigReader(config)
+        providers._clear_provider_cache()
+        with ExitStack() as stack:
+            stack.callback(providers._clear_provider_cache)
+            stack.enter_context(patch.object(autoscaler, "RayInstaller", partial(_Installer, install)))
+            for module in _START_THREADS if spawn else ():
+                stack.enter_context(patch.object(module, "ThreadPoolExecutor", partial(_Executor, spawn)))
+            optional = {"event_logger": AutoscalerEventLogger(events)} if events else {}
+            self.autoscaler = autoscaler.Autoscaler("simulation", self._reader, gcs_client, **optional)
+        self.provider = self.autoscaler._cloud_instance_provider.v1_provider
+
+    def round(self) -> Any:
+        """Ray's `AutoscalingState`, or None if the round failed."""
+        return self.autoscaler.update_autoscaling_state()
+
+    def write_config(self, config: Config) -> None:
+        self._reader.write(config)
+
+    def tracked(self) -> dict[str, str]:
+        """The status of each cloud instance that Ray holds a live record of."""
+        reply = self.autoscaler._instance_manager.get_instance_manager_state(GetInstanceManagerStateRequest())
+        return {
+            instance.cloud_instance_id: Instance.InstanceStatus.Name(instance.status)
+            for instance in reply.state.instances
+            if instance.cloud_instance_id and instance.status != Instance.TERMINATED
+        }

@@ -1,0 +1,264 @@
+"""A back end that answers straight from the Ledger: a cloud's behaviour without its wire, for long runs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ray_fallback_provider.backends.base import (
+    Backend,
+    BootstrapContext,
+    Instance,
+    LaunchRequest,
+    Notice,
+    State,
+)
+from ray_fallback_provider.backends.errors import CloudError, Refusal
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.bootstrapped import OfferingGroup
+from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.config.pools import Pool, Site
+from ray_fallback_provider.sandbox.ledger import Call, Ledger, Machine, Where
+from ray_fallback_provider.sandbox.scenario import FaultKind
+from ray_fallback_provider.sandbox.simulation import catalog, refusals
+from ray_fallback_provider.sandbox.simulation.queues import QueuedJob, Queues
+
+_GONE_IS_LISTED_SECONDS = 3600
+_WARNING_SECONDS = 120  # before a time limit or the end of a Capacity Block
+
+
+class MemoryClouds:
+    """What outlives any one process of the provider. `backend` is for `Runtime.backend`."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.queues = Queues(ledger)
+        self.machines: dict[str, Machine] = {}  # the Ledger's, and those that are or were in a queue
+        self.by_token: dict[tuple[Site, str], list[Machine]] = {}
+        self.gone_at: dict[str, float] = {}
+        self._serial = 0
+        ledger.watchers.append(self._note)
+
+    def backend(self, site: Site, provider: ProviderConfig, cluster_name: str, clock: Clock) -> Backend:
+        return MemoryBackend(self, site, provider, cluster_name, clock)
+
+    def tick(self) -> None:
+        with self.ledger.lock:
+            self.ledger.tick()
+            self.queues.tick()
+
+    def new_machine(
+        self, where: Where, its_tags: Mapping[str, str], reservation: str | None = None
+    ) -> Machine:
+        self._serial += 1
+        machine = Machine(f"{where.cloud}-{self._serial:05}", where, dict(its_tags), reservation)
+        self.machines[machine.id] = machine
+        return machine
+
+    def _note(self, machine: Machine) -> None:
+        self.machines[machine.id] = machine
+        if machine.state == "gone":
+            self.gone_at.setdefault(machine.id, self.ledger.clock.now())
+
+
+class MemoryBackend(Backend):
+    def __init__(
+        self, clouds: MemoryClouds, site: Site, provider: ProviderConfig, cluster_name: str, clock: Clock
+    ) -> None:
+        super().__init__(site, provider, cluster_name, clock)
+        self._clouds, self._ledger, self._queues = clouds, clouds.ledger, clouds.queues
+        self._region = Where(site.cloud, site.region)
+
+    def bootstrap_home(self, context: BootstrapContext) -> None:
+        """Nothing here is reached by SSH, so there is no key, identity or network to prepare."""
+
+    def bootstrap_pool(
+        self, context: BootstrapContext, pool: Pool, node_types: Sequence[str]
+    ) -> list[OfferingGroup]:
+        with self._call("bootstrap", self._region):
+            return catalog.groups_of(context.config, pool, node_types, self._ledger.scenario)
+
+    def check(self, config: Mapping[str, Any], pool: Pool, node_types: Sequence[str]) -> list[Problem]:
+        try:
+            with self._call("check", self._region):
+                return []
+        except CloudError as error:
+            return [Problem(pool.path, f"{self.site} does not answer ({error})", "Try again later.")]
+
+    def launch(self, request: LaunchRequest) -> list[Instance]:
+        where = self._where(request.offering)
+        least = request.count if request.whole else 1
+        with self._ledger.lock:
+            self._ledger.launch_calls.append(Call(where, least, request.count, {"token": request.token}))
+        with self._call("launch", where):
+            self._strike("throttle", where, refusals.THROTTLED)
+            self._strike("server_error", where, refusals.UNKNOWN)
+            key = self.site, request.token
+            if key not in self._clouds.by_token:
+                start = self._enqueue if request.offering.queues else self._start
+                self._clouds.by_token[key] = start(request, where, least)
+            machines = self._clouds.by_token[key]
+            self._strike("lost_reply", where, refusals.UNKNOWN)
+            if all(machine.state == "gone" for machine in machines):
+                raise CloudError(refusals.SPENT)
+            return self._instances(machines)
+
+    def list_instances(self) -> list[Instance]:
+        with self._call("list", self._region):
+            self._strike("list_error", self._region, refusals.UNKNOWN)
+            now, gone_at = self.clock.now(), self._clouds.gone_at
+            return self._instances(
+                [m for m in self._ours().values() if now < gone_at.get(m.id, now) + _GONE_IS_LISTED_SECONDS]
+            )
+
+    def look_up(self, ids: Sequence[str]) -> list[Instance]:
+        with self._call("look up", self._region):
+            self._strike("list_error", self._region, refusals.UNKNOWN)
+            ours = self._ours()
+            return self._instances([ours[id_] for id_ in ids if id_ in ours])
+
+    def terminate(self, ids: Sequence[str]) -> None:
+        with self._call("terminate", self._region):
+            waiting = {machine.id for machine in self._queues.waiting}
+            for machine in self._found(ids):
+                if machine.id in waiting:
+                    self._queues.cancel(machine)
+                    self._clouds.gone_at[machine.id] = self.clock.now()
+                elif machine.state != "gone":
+                    machine.end_reason = None
+                    self._ledger.set_state(machine, "gone")
+
+    def release(self, instances: Sequence[Instance]) -> None:
+        wanted = self.provider.cache_stopped_nodes
+        caches = self.site.cloud != "slurm" and (self.site.cloud == "aws" if wanted is None else wanted)
+        stop = [i.id for i in instances if caches and i.market == "on-demand" and i.state is State.RUNNING]
+        if stop:
+            with self._call("stop", self._region):
+                for machine in self._found(stop):
+                    if machine.live:
+                        self._ledger.set_state(machine, "stopped")
+        if rest := [instance.id for instance in instances if instance.id not in stop]:
+            self.terminate(rest)
+
+    def set_tags(self, instance_id: str, new: Mapping[str, str]) -> None:
+        with self._call("tag", self._region):
+            for machine in self._found([instance_id]):
+                machine.tags.update(new)
+
+    def notices(self, instances: Sequence[Instance]) -> list[Notice]:
+        notices = []
+        with self._ledger.lock:
+            for machine in (self._clouds.machines[i.id] for i in instances if i.state is State.RUNNING):
+                if machine.ends_at is None:
+                    continue
+                if machine.end_reason == "interrupted":
+                    notices.append(Notice(machine.id, machine.ends_at, refusals.INTERRUPTED))
+                elif machine.end_reason is None and machine.ends_at - self.clock.now() <= _WARNING_SECONDS:
+                    ending = refusals.BLOCK_ENDS if machine.reservation else refusals.TIME_LIMIT
+                    notices.append(Notice(machine.id, machine.ends_at, ending))
+        return notices
+
+    def has_room(self, offering: Offering, count: int) -> bool:
+        with self._ledger.lock:
+            return not offering.queues or self._queues.has_room(self._where(offering), offering.gpus, count)
+
+    def _start(self, request: LaunchRequest, where: Where, least: int) -> list[Machine]:
+        reservation = request.offering.place.stock_id or None
+        room, code = self._ledger.room(where, reservation)
+        ends_at = self._end_of(reservation)
+        if ends_at is not None and ends_at <= self.clock.now():
+            room = 0
+        count = request.count if room is None else min(room, request.count)
+        if count < (request.count if request.restart else least):
+            raise CloudError(refusals.lack_of_room(self.site.cloud, code, bool(reservation)))
+        if request.restart:
+            return self._restart(request, where)
+        machines = [self._clouds.new_machine(where, request.tags, reservation) for _ in range(count)]
+        for machine in machines:
+            machine.ends_at = ends_at
+            self._ledger.add(machine)
+        return machines
+
+    def _restart(self, request: LaunchRequest, where: Where) -> list[Machine]:
+        self._strike("start_refused", where, refusals.CANNOT_START)
+        machines = self._found(request.restart)
+        if len(machines) < request.count or any(machine.state == "gone" for machine in machines):
+            raise CloudError(refusals.CANNOT_START)
+        # As on EC2, starting what runs already is no error: callers must not claim one machine twice.
+        for machine in machines:
+            machine.tags.update(request.tags)
+            if not machine.live:
+                machine.started_at = self.clock.now()
+                self._ledger.set_state(machine, "running")
+        return machines
+
+    def _enqueue(self, request: LaunchRequest, where: Where, least: int) -> list[Machine]:
+        gpus = request.offering.gpus
+        if why := self._queues.rejects(where, gpus):
+            raise CloudError(refusals.rejected(why))
+        machines = [self._clouds.new_machine(where, request.tags) for _ in range(request.count)]
+        together = [machines] if request.whole else [[machine] for machine in machines]
+        self._queues.line += [QueuedJob(list(members), gpus) for members in together]
+        self._queues.tick()
+        return machines
+
+    def _end_of(self, reservation: str | None) -> float | None:
+        after = next(
+            (r.ends_after_seconds for r in self._ledger.scenario.reservations if r.id == reservation), None
+        )
+        return None if after is None else self._ledger.started_at + after
+
+    @contextmanager
+    def _call(self, name: str, where: Where) -> Iterator[None]:
+        with self._ledger.lock:
+            self._ledger.calls[name] += 1
+            self._clouds.tick()
+            self._strike("outage", where, refusals.UNKNOWN)
+            self._strike("expired_credentials", where, refusals.EXPIRED)
+            yield
+
+    def _strike(self, kind: FaultKind, where: Where, refusal: Refusal) -> None:
+        if self._ledger.fault(kind, where):
+            raise CloudError(refusal)
+
+    def _where(self, offering: Offering) -> Where:
+        return Where(
+            self.site.cloud, self.site.region, offering.zone, offering.group.instance_type, offering.market
+        )
+
+    def _is_ours(self, machine: Machine) -> bool:
+        here = (machine.where.cloud, machine.where.region) == (self.site.cloud, self.site.region)
+        return here and machine.tags.get(tags.CLUSTER) == self.cluster_name
+
+    def _ours(self) -> dict[str, Machine]:
+        now = self.clock.now()
+        return {m.id: m for m in self._clouds.machines.values() if self._is_ours(m) and m.visible_at <= now}
+
+    def _found(self, ids: Sequence[str]) -> list[Machine]:
+        """One id that cannot be seen yet fails the whole call."""
+        machines = [m for id_ in ids if (m := self._clouds.machines.get(id_)) and self._is_ours(m)]
+        if any(machine.visible_at > self.clock.now() for machine in machines):
+            raise CloudError(refusals.NOT_FOUND)
+        return machines
+
+    def _instances(self, machines: Sequence[Machine]) -> list[Instance]:
+        waiting = {machine.id for machine in self._queues.waiting}
+        return [self._instance(machine, machine.id in waiting) for machine in machines]
+
+    def _instance(self, machine: Machine, queued: bool) -> Instance:
+        ended = refusals.ENDINGS.get(machine.end_reason) if machine.state == "gone" else None
+        where: Any = machine.where
+        return Instance(
+            id=machine.id,
+            site=self.site,
+            zone=where.zone,
+            market=where.market,
+            instance_type=where.instance_type,
+            state=State.QUEUED if queued else State(machine.state),
+            tags=dict(machine.tags),
+            internal_ip=machine.ip or None,
+            external_ip=machine.ip or None,
+            refusal=refusals.QUEUED if queued else ended,
+        )

@@ -1,0 +1,76 @@
+"""Slurm-like queues over the Ledger: a launch is never refused for want of room, it waits in line."""
+
+from dataclasses import dataclass
+
+from ray_fallback_provider.sandbox.ledger import Ledger, Machine, Where
+from ray_fallback_provider.sandbox.scenario import Partition
+
+
+@dataclass(eq=False)
+class QueuedJob:
+    """Machines that start together. They enter the Ledger only then."""
+
+    machines: list[Machine]
+    gpus: float  # of each
+
+
+class Queues:
+    """A partition has the room that `slurm.partitions` gives it. `capacity` can narrow that for a time."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._gpus: dict[str, float] = {}  # by machine id
+        self.line: list[QueuedJob] = []
+
+    @property
+    def waiting(self) -> list[Machine]:
+        return [machine for job in self.line for machine in job.machines]
+
+    def rejects(self, where: Where, gpus: float) -> str | None:
+        """Why `sbatch` would fail at once."""
+        if self._ledger.scenario.slurm is None:
+            return None
+        partition = self._partition(where)
+        if partition is None:
+            return "invalid partition specified"
+        if partition.state in ("drain", "inactive"):
+            return "Required partition not available (inactive or drain)"
+        return "Requested node configuration is not available" if gpus > partition.gpus else None
+
+    def has_room(self, where: Where, gpus: float, count: int) -> bool:
+        room, _ = self._ledger.room(where)
+        if room is not None and room < count:
+            return False
+        partition = self._partition(where)
+        if partition is None:
+            return self._ledger.scenario.slurm is None
+        if partition.busy or partition.state != "up":
+            return False
+        if not gpus:
+            return True
+        used = sum(self._gpus.get(m.id, 0) for m in self._ledger.live() if m.where.zone == where.zone)
+        return count <= min(partition.nodes, (partition.nodes * partition.gpus - used) // gpus)
+
+    def tick(self) -> None:
+        for job in list(self.line):
+            if self.has_room(job.machines[0].where, job.gpus, len(job.machines)):
+                self.line.remove(job)
+                for machine in job.machines:
+                    self._gpus[machine.id] = job.gpus
+                    self._ledger.add(machine)
+                    self._limit_time(machine)
+
+    def cancel(self, machine: Machine) -> None:
+        machine.state = "gone"
+        for job in self.line:
+            job.machines = [other for other in job.machines if other is not machine]
+        self.line = [job for job in self.line if job.machines]
+
+    def _limit_time(self, machine: Machine) -> None:
+        partition = self._partition(machine.where)
+        if partition and partition.max_minutes and machine.ends_at is None:
+            machine.ends_at = machine.started_at + partition.max_minutes * 60
+
+    def _partition(self, where: Where) -> Partition | None:
+        slurm = self._ledger.scenario.slurm
+        return slurm.partitions.get(where.zone or "") if slurm else None

@@ -1,0 +1,330 @@
+"""A whole cluster on a fake clock: the head, the autoscaler's process, and the nodes that it brings up."""
+
+import logging
+import random
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from ray_fallback_provider.backends.base import Backend
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config import labels, tags
+from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.pools import Site, cloud_of
+from ray_fallback_provider.launching import runtime
+from ray_fallback_provider.launching.report import REPORT_FILE, Report
+from ray_fallback_provider.ray_bridge import driver
+from ray_fallback_provider.sandbox.clouds import local_clouds
+from ray_fallback_provider.sandbox.ledger import Call, Ledger, Machine
+from ray_fallback_provider.sandbox.scenario import Scenario
+from ray_fallback_provider.sandbox.simulation import logs
+from ray_fallback_provider.sandbox.simulation.cluster import RayCluster
+from ray_fallback_provider.sandbox.simulation.gcs import BareGcs, Gcs
+from ray_fallback_provider.sandbox.simulation.memory import MemoryClouds
+from ray_fallback_provider.sandbox.simulation.turns import Killed, Process, TurnClock
+
+ROUND_SECONDS = 5.0
+RESTART_RAY_SECONDS = 20.0  # on a machine that has booted
+SSH_PATIENCE_SECONDS = 900.0  # of Ray's updater
+HEAD_PATIENCE_SECONDS = 24 * 3600.0
+
+_WATCHED = ("launch", "list_instances", "look_up", "terminate", "release", "set_tags", "notices")
+
+
+@dataclass(frozen=True)
+class Step:
+    """A moment in a call to a back end, at which a hook may sleep, or crash the autoscaler."""
+
+    method: str
+    phase: Literal["before", "sent", "after"]  # once "sent", the call takes effect even if its caller dies
+    site: Site
+    args: tuple[Any, ...]
+
+
+class Simulation:
+    """Made by `simulate`. Submit work to `ray`, call `round` or `run`, and look at `workers`."""
+
+    def __init__(self, ledger: Ledger, clock: TurnClock, folder: Path, memory: bool, seed: int) -> None:
+        self.ledger, self.clock, self.folder = ledger, clock, folder
+        self.memory = MemoryClouds(ledger) if memory else None
+        self.ray = RayCluster(clock)
+        self.gcs: Any = Gcs(self.ray)
+        self.threads = False
+        self.boot_seconds = ledger.scenario.boot_seconds
+        self.round_seconds = ROUND_SECONDS
+        self.rounds = 0
+        self.config: driver.Config = {}
+        self.head_id = ""
+        self.state: Any = None  # the AutoscalingState of the latest round
+        self.strict = True  # raise when a round or a job fails
+        self.log: list[logging.LogRecord] = []
+        self.events: list[logging.LogRecord] = []  # what reaches a job's own output
+        self.on_step: list[Callable[[Step], None]] = []
+        self.on_round: list[Callable[[], None]] = []
+        self._random = random.Random(seed)
+        self._process = Process(alive=False)
+        self._driver: driver.Driver
+        self._booted: dict[str, float] = {}  # instance id: the `started_at` of the boot that it finished
+        self._calls_before = 0
+        self._log_read = 0
+
+    # What the clouds hold
+
+    def machines(self) -> list[Machine]:
+        """This cluster's live ones, with its head."""
+        return [m for m in self.ledger.live() if m.tags.get(tags.CLUSTER) == self.config["cluster_name"]]
+
+    def workers(self) -> list[Machine]:
+        return [machine for machine in self.machines() if machine.tags.get(tags.KIND) != tags.HEAD]
+
+    @property
+    def launch_calls(self) -> list[Call]:
+        """Since the head came up."""
+        return self.ledger.launch_calls[self._calls_before :]
+
+    def set_scenario(self, scenario: Scenario | None = None, **keys: Any) -> None:
+        """Play a new scenario from now on. Given `keys`, it is the present one with those replaced."""
+        self.ledger.restart(scenario or Scenario.model_validate({**dict(self.ledger.scenario), **keys}))
+
+    # What the autoscaler knows
+
+    @property
+    def provider(self) -> Any:
+        return self._driver.provider
+
+    def tracked(self) -> dict[str, str]:
+        """By instance id, Ray's status of it, such as RAY_INSTALLING."""
+        return self._driver.tracked()
+
+    def report(self) -> Report:
+        return Report.model_validate_json((self.folder / REPORT_FILE).read_text())
+
+    def messages(self) -> list[str]:
+        return [record.getMessage() for record in self.log if record.name.startswith(logs.OURS)]
+
+    # The life of the cluster
+
+    def up(self, config: Mapping[str, Any], restart: bool = True, bootstrapped: bool = False) -> None:
+        """`ray up`. A second one restarts Ray and ends all work, unless `restart` is off (`--no-restart`)."""
+        with runtime.use(self._runtime(None)):
+            self.config = dict(config) if bootstrapped else driver.bootstrap(config)
+            if self.head_id and not restart:
+                self._driver.write_config(self.config)
+                return
+            self._process.alive = False
+            launcher = driver.new_provider(self.config)
+            if driver.head_of(launcher) is None:
+                driver.launch_head(launcher, self.config)
+                self._calls_before = len(self.ledger.launch_calls)
+            self.head_id = self._wait_for_head(launcher)
+        self.ray.restart()
+        self.ray.pack = self._is_ours and self.config["provider"].get("pack", True)
+        self._join(launcher, self.head_id, self.config["head_node_type"])
+        self.restart()
+
+    def down(self) -> None:
+        """What `ray down` asks of the provider."""
+        self._process.alive = False
+        with runtime.use(self._runtime(None)):
+            launcher = driver.new_provider(self.config)
+            launcher.terminate_nodes(launcher.non_terminated_nodes({}))
+
+    def crash(self) -> None:
+        """The autoscaler dies here and now, also from a hook. The next round starts a new one."""
+        self._process.alive = False
+
+    def crash_at(self, method: str, phase: str, nth: int = 1) -> None:
+        def hook(step: Step) -> None:
+            nonlocal nth
+            if (step.method, step.phase) == (method, phase) and (nth := nth - 1) == 0:
+                self.crash()
+
+        self.on_step.append(hook)
+
+    def restart(self) -> None:
+        """A new autoscaler, which knows only what the clouds, the GCS and its journal say."""
+        self._process.alive = False
+        process = self._process = Process()
+        settings = self._runtime(process)
+        spawn, events = (None, None) if self.threads else (settings.spawn, logs.private_logger(self.events))
+        with runtime.use(settings):
+            self._driver = driver.Driver(self.config, self.gcs, self._install, spawn, events)
+
+    def round(self, count: int = 1) -> None:
+        """The autoscaler's round, and the seconds until the next one."""
+        for _ in range(count):
+            self._step()
+            try:
+                if not self._process.alive:
+                    self.restart()
+                with runtime.use(self._runtime(self._process)):
+                    self.state = self._driver.round()
+            except Killed:
+                self.state = None
+            if self.threads:
+                self.provider.wait_idle()
+            self.clock.run_until(self.clock.now() + self.round_seconds)
+            self._step()
+            self.rounds += 1
+            if self.strict:
+                self._raise_failures()
+            for hook in self.on_round:
+                hook()
+
+    def run(self, seconds: float) -> None:
+        self.until(lambda: False, seconds)
+
+    def until(self, done: Callable[[], Any], seconds: float = 3600) -> bool:
+        """Whether `done()` came true within this time."""
+        deadline = self.clock.now() + seconds
+        while not done() and self.clock.now() < deadline:
+            self.round()
+        return bool(done())
+
+    @property
+    def _is_ours(self) -> bool:
+        return self.config["provider"]["type"] == "external"
+
+    def _raise_failures(self) -> None:
+        new, self._log_read = self.log[self._log_read :], len(self.log)
+        logged = [r.exc_info[1] for r in new if r.exc_info and r.exc_info[1] and r.levelno >= logging.ERROR]
+        failures, self.clock.failures = [*logged, *self.clock.failures], []
+        for failure in failures:
+            if not isinstance(failure, CloudError):
+                raise failure
+
+    def _step(self) -> None:
+        (self.memory or self.ledger).tick()
+        live = {machine.id: machine for machine in self.ledger.live()}
+        for node in self.ray.nodes:
+            if node.instance_id not in live or live[node.instance_id].started_at > node.joined_at:
+                self.ray.kill(node)
+        if self.config["provider"].get("disable_node_updaters") and self._process.alive:
+            self._join_by_themselves(live)
+        self.ray.step()
+
+    def _join_by_themselves(self, live: Mapping[str, Machine]) -> None:
+        """With no updaters, a machine starts Ray as it boots, once."""
+        for machine in (live[id_] for id_ in self.tracked() if id_ in live):
+            ready = machine.state == "running" and self.clock.now() >= machine.started_at + self.boot_seconds
+            if ready and machine.reachable and self._booted.get(machine.id) != machine.started_at:
+                self._join(self.provider, machine.id, machine.tags[tags.NODE_TYPE])
+
+    def _install(self, instance_id: str, node_type: str) -> None:
+        """In place of Ray's updater, which waits for SSH, runs the commands and tags the node."""
+        provider, machine = self.provider, self.ledger.machines[instance_id]
+        booted = self._booted.get(instance_id) == machine.started_at
+        if not machine.reachable:
+            self.clock.sleep(SSH_PATIENCE_SECONDS)
+        else:
+            self.clock.sleep(min(self.boot_seconds, RESTART_RAY_SECONDS) if booted else self.boot_seconds)
+        if not machine.reachable or machine.state != "running" or provider.is_terminated(instance_id):
+            raise ConnectionError(f"{instance_id} does not answer")
+        self._join(provider, instance_id, node_type)
+        if self._is_ours:  # the stock provider would sleep for a real second
+            provider.set_node_tags(instance_id, {tags.STATUS: "up-to-date"})
+
+    def _join(self, provider: Any, instance_id: str, node_type: str) -> None:
+        machine, spec = self.ledger.machines[instance_id], self.config["available_node_types"][node_type]
+        if self._is_ours:
+            its_labels = provider.labels_of(instance_id)
+        else:
+            # Stock Ray gives a node no such labels. It gets them here, so that they cannot be what it lacks.
+            its_labels = {labels.ZONE: machine.where.zone, labels.MARKET: machine.where.market}
+        self._booted[instance_id] = machine.started_at
+        all_labels = {**spec.get("labels", {}), **its_labels}
+        self.ray.join(
+            instance_id, node_type, machine.ip, spec["resources"], all_labels, instance_id == self.head_id
+        )
+
+    def _wait_for_head(self, launcher: Any) -> str:
+        deadline = self.clock.now() + HEAD_PATIENCE_SECONDS
+        while (head := driver.head_of(launcher)) is None or not launcher.is_running(head):
+            if self.clock.now() > deadline:
+                raise TimeoutError("the head did not start within a day")
+            self.clock.advance(ROUND_SECONDS)
+        return head
+
+    def _runtime(self, process: Process | None) -> runtime.Runtime:
+        """With no process, it is the launcher's."""
+        spawn: runtime.Spawn = partial(self.clock.spawn, process) if process else runtime.at_once
+        return runtime.Runtime(
+            clock=self.clock,
+            spawn=runtime.in_thread if self.threads else spawn,
+            ask=runtime.in_thread if self.threads else runtime.at_once,
+            backend=partial(self._backend, process),
+            new_token=lambda: str(uuid.UUID(int=self._random.getrandbits(128), version=4)),
+            state_dir=lambda _: self.folder if process else self.folder / "launcher",
+        )
+
+    def _backend(
+        self, process: Process | None, site: Site, provider: ProviderConfig, cluster_name: str, clock: Clock
+    ) -> Backend:
+        build = self.memory.backend if self.memory else runtime.Runtime().backend
+        backend = build(site, provider, cluster_name, clock)
+        for name in _WATCHED if process else ():
+            setattr(backend, name, partial(self._watched, process, site, name, getattr(backend, name)))
+        return backend
+
+    def _watched(self, process: Process, site: Site, name: str, call: Any, *args: Any, **kwargs: Any) -> Any:
+        def reach(phase: Any) -> None:
+            for hook in self.on_step if process.alive else ():
+                hook(Step(name, phase, site, (*args, *kwargs.values())))
+            if not process.alive and phase != "sent":
+                if self.clock.in_job:
+                    self.clock.sleep(0)  # for good
+                if not self.clock.in_job:
+                    raise Killed
+
+        reach("before")
+        try:
+            with self.clock.on_the_wire():
+                reach("sent")
+                return call(*args, **kwargs)
+        finally:
+            reach("after")
+
+
+@contextmanager
+def simulate(
+    config: Mapping[str, Any],
+    scenario: Scenario | None = None,
+    *,
+    memory: bool = False,
+    boot_seconds: float | None = None,
+    threads: bool = False,
+    bootstrapped: bool = False,
+    seed: int = 0,
+) -> Iterator[Simulation]:
+    """A cluster whose head is up. `config` is a parsed cluster file, ours or one for Ray's `type: aws`.
+
+    It runs on the real back ends and their stand-ins, or with `memory` on the in-memory ones. With `threads`
+    it is the barest real set-up: real threads, no event logger, and a GCS client with one method.
+    """
+    clock = TurnClock()
+    used = {cloud_of(spec.get("node_config", {})) for spec in config["available_node_types"].values()}
+    clouds = [cloud for cloud in ("aws", "gcp") if cloud in used]
+    with ExitStack() as stack:
+        ledger = stack.enter_context(
+            nullcontext(Ledger(scenario, clock)) if memory else local_clouds(scenario, clock, clouds)
+        )
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rfb-state-"))
+        simulation = Simulation(ledger, clock, Path(folder), memory, seed)
+        if boot_seconds is not None:
+            simulation.boot_seconds = boot_seconds
+        if threads:
+            # Ray's installer would need the GCS client's address.
+            config = {**config, "provider": {**config["provider"], "disable_node_updaters": True}}
+            simulation.threads, simulation.gcs = True, BareGcs(simulation.ray)
+        stack.enter_context(logs.kept_in(simulation.log))
+        stack.enter_context(driver.rays_timers_on(clock))
+        stack.enter_context(driver.rays_console_logged())
+        stack.callback(clock.close)
+        simulation.up(config, bootstrapped=bootstrapped)
+        yield simulation
