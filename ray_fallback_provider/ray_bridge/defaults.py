@@ -1,0 +1,67 @@
+"""The defaults that Ray gives its own providers and withholds from external ones."""
+
+import copy
+from typing import Any
+
+from ray_fallback_provider.ray_bridge import shipping
+
+DEFAULTS: dict[str, Any] = {
+    "cluster_name": "default",
+    "upscaling_speed": 1.0,
+    "idle_timeout_minutes": 5,
+    "docker": {},
+    "auth": {},
+    "file_mounts": {},
+    "cluster_synced_files": [],
+    "file_mounts_sync_continuously": False,
+    "rsync_exclude": [],
+    "rsync_filter": [],
+    "initialization_commands": [],
+    "setup_commands": [],
+    "head_setup_commands": [],
+    "worker_setup_commands": [],
+    # Unlike Ray's, these leave the dashboard on loopback, where `ray dashboard` reaches it through SSH.
+    "head_start_ray_commands": [
+        "ray stop",
+        "ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076"
+        " --autoscaling-config=~/ray_bootstrap_config.yaml",
+    ],
+    "worker_start_ray_commands": [
+        "ray stop",
+        "ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076",
+    ],
+}
+DEFAULT_SSH_USER = "ubuntu"
+
+# Small work fills one node before it takes the next, so that whole nodes stay free for large work.
+PACKING = {
+    "RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY": "1",
+    "RAY_scheduler_spread_threshold": "1",
+    "RAY_scheduler_top_k_fraction": "0",
+}
+
+# Variables, not flags, so that they also reach a `ray start` inside the user's own script. What the node's
+# environment or the command itself sets wins.
+_PACK = "export " + " ".join(f'{name}="${{{name}:-{value}}}"' for name, value in PACKING.items()) + "; "
+_ALWAYS = (
+    "export RAY_enable_autoscaler_v2=1"
+    # Images of different regions and clouds seldom agree on Python's last digit, which Ray would insist on.
+    ' RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="${RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL:-minor}"; '
+)
+
+
+def fill_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a config that has been through Ray's `prepare_config`, complete. It writes no file.
+
+    Values of the wrong type are left for Ray's schema to report: it would swallow an error from here.
+    """
+    config = copy.deepcopy({**DEFAULTS, **config})
+    if isinstance(config["auth"], dict):
+        config["auth"].setdefault("ssh_user", DEFAULT_SSH_USER)
+    pack = _PACK if config["provider"].get("pack", True) is not False else ""
+    for key in ("head_start_ray_commands", "worker_start_ray_commands"):
+        if shipping.is_commands(config[key]):
+            own = [line.removeprefix(_ALWAYS).removeprefix(_PACK) for line in config[key]]
+            config[key] = [_ALWAYS + pack + line for line in own]
+    shipping.add_installer(config)
+    return config
