@@ -12,8 +12,9 @@ PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 QUICK := -m "not slow and not cluster and not extra"
 
 # $(call install,ENVIRONMENT,ARGUMENTS): with uv where there is one, since it is faster, and else with pip.
+# Without bytecode, which uv leaves out by default, each Ray process can take several times as long to start.
 install = { test -x $(1)/bin/pip || $(PYTHON) -m venv $(1); } && \
-	{ { command -v uv >/dev/null && uv pip install --quiet --python $(1)/bin/python $(2); } || \
+	{ { command -v uv >/dev/null && uv pip install --quiet --compile-bytecode --python $(1)/bin/python $(2); } || \
 	$(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2); }
 
 .PHONY: help setup demo test test-quick test-slow test-cluster test-extra test-rays test-install lint \
