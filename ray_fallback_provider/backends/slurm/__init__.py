@@ -1,0 +1,1 @@
+"""Slurm: a pool is a partition, and a node is a job or one task of a job."""

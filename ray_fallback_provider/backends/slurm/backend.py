@@ -1,0 +1,299 @@
+"""The Slurm back end. A loose node is a job; the nodes of a whole launch are the tasks of one job."""
+
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ray_fallback_provider.backends.base import (
+    Backend,
+    BootstrapContext,
+    Instance,
+    LaunchRequest,
+    Notice,
+    State,
+)
+from ray_fallback_provider.backends.errors import Action, CloudError, Refusal
+from ray_fallback_provider.backends.slurm import bootstrap, errors, jobs, partitions, submission
+from ray_fallback_provider.backends.slurm.folder import Address, Folder, Launch, cluster_folder, prune
+from ray_fallback_provider.backends.slurm.jobs import Job
+from ray_fallback_provider.backends.slurm.lifeline import HEAD_VARIABLE
+from ray_fallback_provider.backends.slurm.room import Room
+from ray_fallback_provider.backends.slurm.runner import SlurmRunner
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.bootstrapped import OfferingGroup
+from ray_fallback_provider.config.errors import ConfigError, Problem
+from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.config.pools import Pool, Site, cloud_of, pools_of
+
+logger = logging.getLogger(__name__)
+
+NOTICE_SECONDS = 300  # before a time limit; a quarter of the limit if that is less
+ROUND_SECONDS = 5
+LEAVE_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class _Listing:
+    number: int
+    at: float
+    jobs: Mapping[str, Job]  # by node id
+
+
+class SlurmBackend(Backend):
+    def __init__(self, site: Site, provider: ProviderConfig, cluster_name: str, clock: Clock) -> None:
+        super().__init__(site, provider, cluster_name, clock)
+        self._room = Room(clock)
+        self._listing = _Listing(0, 0, {})
+        self._listings_begun = 0
+        self._listing_lock = threading.Lock()
+        self._spare: _Listing | None = None  # the round's listing, until a look-up has used it
+
+    def bootstrap_home(self, context: BootstrapContext) -> None:
+        config = context.config
+        pools = [pool for pool in pools_of(self.provider) if pool.site == self.site]
+        types = config["available_node_types"]
+        ours = [name for name, spec in types.items() if cloud_of(spec["node_config"]) == "slurm"]
+        if problems := bootstrap.written_problems(config, pools, ours):
+            raise ConfigError(problems)
+        if (config.get("docker") or {}).get("container_name"):
+            context.warn("`docker` applies to cloud nodes only: Slurm nodes run in this Python environment.")
+
+    def bootstrap_pool(
+        self, context: BootstrapContext, pool: Pool, node_types: Sequence[str]
+    ) -> list[OfferingGroup]:
+        if problems := bootstrap.written_problems(context.config, [pool], node_types):
+            raise ConfigError(problems)
+        partition = bootstrap.partition_of(pool, self._room.partitions())
+        hosts = self._room.hosts()
+        groups = (bootstrap.group_of(context.config, pool, name, partition, hosts) for name in node_types)
+        return [group for group in groups if group]
+
+    def check(self, config: Mapping[str, Any], pool: Pool, node_types: Sequence[str]) -> list[Problem]:
+        if problems := bootstrap.written_problems(config, [pool], node_types):
+            return problems
+        try:
+            partition = bootstrap.partition_of(pool, partitions.list_partitions())
+            return list(bootstrap.live_problems(config, pool, node_types, partition, partitions.list_hosts()))
+        except ConfigError as error:
+            return list(error.problems)
+        except CloudError as error:
+            return [Problem(pool.path, f"cannot ask Slurm ({error})", "Run this where `sinfo` works.")]
+
+    def launch(self, request: LaunchRequest) -> list[Instance]:
+        with _shared_folder():
+            try:
+                listed = self._list().jobs.values()
+            except CloudError as error:
+                raise CloudError(_as_not_sent(error.refusal)) from None
+            root = cluster_folder(self.cluster_name)
+            known = {job.slot: job for job in listed if job.token == request.token}
+            folder = Folder(next((job.folder for job in known.values()), root / jobs.slug(request.token)))
+            size = request.count if request.whole else 1
+            head = os.path.basename(os.environ.get(HEAD_VARIABLE, ""))
+            draft = Job(0, request.offering.zone, folder.path, request.tags, request.token, 0, size, head)
+            if (done := folder.submitted()) is not None:
+                over = (replace(draft, id=job_id, slot=i, state="COMPLETED") for i, job_id in enumerate(done))
+                return self._instances([known.get(job.slot, job) for job in over])
+            prune(root, {job.folder for job in listed}, self.clock.now())
+            folder.create(
+                Launch(
+                    cluster_name=self.cluster_name,
+                    tags=dict(request.tags),
+                    planned=request.offering.group.resources,
+                    max_log_bytes=self.provider.max_log_bytes,
+                    head=os.environ.get(HEAD_VARIABLE, ""),
+                )
+            )
+        with _shared_folder(Action.SETTLE):
+            submitted = self._submit(request, draft, known)
+            folder.set_submitted([job.id for job in submitted])
+            return self._instances(submitted)
+
+    def _submit(self, request: LaunchRequest, draft: Job, known: dict[int, Job]) -> list[Job]:
+        """Fill the slots that an earlier try with this token left empty."""
+        for slot in range(request.count // draft.size):
+            if slot in known:
+                continue
+            job = replace(draft, slot=slot)
+            try:
+                known[slot] = replace(job, id=submission.submit(request.offering, self.cluster_name, job))
+            except CloudError as error:
+                if not known or error.refusal.verdict.action is Action.SETTLE:
+                    raise
+                logger.warning("Slurm took %d of %d jobs: %s", len(known), request.count, error)
+                break
+        try:
+            known |= {job.slot: job for job in self._list().jobs.values() if job.token == request.token}
+        except CloudError as error:
+            logger.warning("Cannot see the jobs that were just submitted: %s", error)
+        return [known[slot] for slot in sorted(known)]
+
+    def list_instances(self) -> list[Instance]:
+        listing = self._spare = self._list()
+        with _shared_folder():
+            return self._instances(_distinct(listing.jobs.values()))
+
+    def look_up(self, ids: Sequence[str]) -> list[Instance]:
+        if not ids:
+            return []
+        listing, self._spare = self._spare, None
+        current = listing is self._listing and self.clock.now() - self._listing.at < ROUND_SECONDS
+        # Job ids rise, so a listing knows the fate of every job up to its newest.
+        newest = max((job.id for job in self._listing.jobs.values()), default=0)
+        if not (listing and current and all(jobs.job_id_of(node) <= newest for node in ids)):
+            listing = self._list()
+        with _shared_folder():
+            found = self._instances(_distinct(listing.jobs[node] for node in ids if node in listing.jobs))
+        by_id = {instance.id: instance for instance in found}
+        # The controller never lags: a job that it does not list is over.
+        return [by_id.get(i) or Instance(i, self.site, "", "on-demand", "", State.GONE, {}) for i in ids]
+
+    def terminate(self, ids: Sequence[str]) -> None:
+        if not ids:
+            return
+        # Only what a fresh listing shows as ours is cancelled.
+        listed, ending = self._list().jobs, set(ids)
+        self._spare = None
+        live = _distinct(listed[node] for node in ids if node in listed and not listed[node].ended)
+        jobs.cancel(job.id for job in live if ending.issuperset(job.node_ids))
+        with _shared_folder():
+            for job in live:
+                if not ending.issuperset(job.node_ids):
+                    self._end_part(job, ending.intersection(job.node_ids))
+
+    def _end_part(self, job: Job, nodes: set[str]) -> None:
+        """The nodes see their mark and leave. Slurm takes back only whole hosts, and never the first."""
+        folder = Folder(job.folder)
+        for node in nodes:
+            folder.set_ended(node)
+        staying = [folder.address(node) for node in job.node_ids if folder.ended(node) is None]
+        if not staying:
+            jobs.cancel([job.id])
+        elif all(staying):
+            needed = {job.batch_host, *(address.host for address in staying if address)} & set(job.hosts)
+            if needed != set(job.hosts):
+                self._shrink(job, needed)
+
+    def _shrink(self, job: Job, needed: set[str]) -> None:
+        # Slurm kills what runs on the other hosts without warning, so let it clear up first.
+        addresses = filter(None, map(Folder(job.folder).address, job.node_ids))
+        leaving = [address.node_folder for address in addresses if address.host not in needed]
+        deadline = self.clock.now() + LEAVE_SECONDS
+        while any(map(os.path.exists, leaving)) and self.clock.now() < deadline:
+            self.clock.sleep(0.2)
+        try:
+            jobs.shrink(job, needed)
+        except CloudError as error:
+            logger.warning("Job %d keeps its idle hosts until it ends: %s", job.id, error)
+        for path in leaving:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def set_tags(self, instance_id: str, new: Mapping[str, str]) -> None:
+        if job := self._job_of(instance_id):
+            with _shared_folder():
+                Folder(job.folder).add_tags(instance_id, new)
+
+    def notices(self, instances: Sequence[Instance]) -> list[Notice]:
+        listing, found = self._listing, []
+        for instance in instances:
+            job = listing.jobs.get(instance.id)
+            if not job or not instance.live or job.waiting or job.seconds_left is None:
+                continue
+            deadline = listing.at + job.seconds_left
+            warning = min(NOTICE_SECONDS, (job.limit_seconds or float("inf")) / 4)
+            if deadline - self.clock.now() <= warning:
+                why = errors.refusal("TimeLimit", f"job {job.id} is near its time limit")
+                found.append(Notice(instance.id, deadline, why))
+        return found
+
+    def has_room(self, offering: Offering, count: int) -> bool:
+        return self._room.has(offering, count)
+
+    def command_runner(self, instance: Instance) -> SlurmRunner:
+        return SlurmRunner(instance.id, jobs.job_id_of(instance.id), lambda: self._address(instance.id))
+
+    def _address(self, node: str) -> Address | None:
+        job = self._job_of(node)
+        with _shared_folder():
+            return Folder(job.folder).address(node) if job else None
+
+    def _job_of(self, node: str) -> Job | None:
+        return self._listing.jobs.get(node) or self._list().jobs.get(node)
+
+    def _list(self) -> _Listing:
+        """A listing that began after this call did. Threads that ask together share one."""
+        begun = self._listings_begun
+        with self._listing_lock:
+            if self._listing.number <= begun:
+                self._listings_begun += 1
+                at = self.clock.now()
+                kept = self._without_twins(jobs.list_jobs(self.cluster_name))
+                by_node = {node: job for job in kept for node in job.node_ids}
+                self._listing = _Listing(self._listings_begun, at, by_node)
+                self._room.note(kept)
+            return self._listing
+
+    def _without_twins(self, listed: list[Job]) -> list[Job]:
+        """A submission that timed out can land after its retry. The earlier job of a slot stands."""
+        first: dict[tuple[str, int], Job] = {}
+        twins = [job for job in listed if first.setdefault((job.token, job.slot), job) is not job]
+        jobs.cancel(job.id for job in twins if not job.ended)
+        return list(first.values())
+
+    def _instances(self, listed: Sequence[Job]) -> list[Instance]:
+        launches = {path: Folder(path).launch() for path in {job.folder for job in listed}}
+        instances = []
+        for job in listed:
+            folder, launch = Folder(job.folder), launches[job.folder]
+            for node in job.node_ids:
+                address = None if job.waiting else folder.address(node)
+                state, refusal = _state(job, node, address)
+                own = {**(launch.tags if launch else {}), **job.tags, **folder.added_tags(node)}
+                ip = address.ip if address else None
+                kind = own.get(tags.NODE_TYPE, "")
+                instances.append(
+                    Instance(node, self.site, job.partition, "on-demand", kind, state, own, ip, ip, refusal)
+                )
+        return instances
+
+
+def _state(job: Job, node: str, address: Address | None) -> tuple[State, Refusal | None]:
+    folder, where = Folder(job.folder), f"job {job.id} in partition {job.partition}"
+    failure = folder.ended(node)
+    if failure or (job.state == "FAILED" and not address):
+        said = (
+            failure or folder.last_words(job.id) or "it left no log; is HOME shared with the compute nodes?"
+        )
+        return State.GONE, errors.refusal("NodeDidNotStart", f"{said} ({folder.log_path(job.id)})")
+    if job.ended or failure is not None:
+        return State.GONE, errors.of_ending(job.state, where)
+    if job.waiting:
+        return State.QUEUED, errors.of_waiting(job.reason, where)
+    if not address:
+        return State.PENDING, None
+    # A job of several nodes outlives a host that fails.
+    return State.RUNNING if address.host in job.hosts else State.GONE, None
+
+
+def _distinct(listed: Iterable[Job]) -> list[Job]:
+    return list({job.id: job for job in listed}.values())
+
+
+def _as_not_sent(refusal: Refusal) -> Refusal:
+    return replace(refusal, verdict=errors.refusal("ControllerDown").verdict)
+
+
+@contextmanager
+def _shared_folder(action: Action = Action.NOT_SENT) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        refusal = errors.refusal("SharedFolderFailed", str(error))
+        raise CloudError(replace(refusal, verdict=replace(refusal.verdict, action=action))) from None

@@ -1,0 +1,61 @@
+"""Runs Slurm's own commands."""
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.backends.slurm import errors
+from ray_fallback_provider.colocation import outside_any_node
+
+TIMEOUT_SECONDS = 90
+
+# Set inside a node: a file with the environment of the `ray up` that began the cluster.
+LOGIN_VARIABLE = "RAY_FALLBACK_SLURM_LOGIN"
+
+# These would filter a listing, change a job, or describe the job that we happen to run in.
+_DROPPED = (
+    *("SLURM_", "SLURMD_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_", "SRUN_", "PMI_", "PMIX_"),
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
+    "RAY_FALLBACK_SLURM_",
+)
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT", "SBATCH_QOS")
+
+
+def login_environment() -> dict[str, str]:
+    """What Slurm's commands, and so new jobs, get. A worker must not inherit the head's Ray settings."""
+    saved = os.environ.get(LOGIN_VARIABLE)
+    if saved and os.path.exists(saved):
+        return json.loads(Path(saved).read_text())
+    return outside_any_job(os.environ)
+
+
+def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in outside_any_node(environ).items() if k in _KEPT or not k.startswith(_DROPPED)}
+
+
+def run(*argv: str, stdin: str = "", harmless: tuple[str, ...] = ()) -> str:
+    """The command's output. It has not failed if each line of its complaint holds a `harmless` text."""
+    try:
+        done = subprocess.run(
+            argv,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            env=login_environment(),
+            timeout=TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        message = f"{argv[0]} gave no answer in {TIMEOUT_SECONDS} s"
+        raise CloudError(errors.refusal("TimedOut", message)) from None
+    except OSError as error:
+        message = f"cannot run {argv[0]} ({error.strerror}); run this on one of the cluster's login nodes"
+        raise CloudError(errors.refusal("SlurmNotInstalled", message)) from None
+    complaints = done.stderr.splitlines()
+    excused = complaints and all(any(text in line for text in harmless) for line in complaints)
+    if done.returncode and not excused:
+        raise CloudError(errors.of_failure(done.stderr or f"{argv[0]} ended with status {done.returncode}"))
+    return done.stdout

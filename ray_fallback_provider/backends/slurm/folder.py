@@ -1,0 +1,126 @@
+"""A launch's folder in the shared HOME: what its nodes and the provider tell each other.
+
+It is the working directory of the launch's jobs, so whoever can list them can find it.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ray_fallback_provider.backends.slurm import commands, jobs
+
+KEEP_SECONDS = 86400  # so that the log of a job that failed at night can be read in the morning
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What every node of a launch is told."""
+
+    cluster_name: str
+    tags: dict[str, str]
+    planned: dict[str, int]  # the resources that the sbatch flags ask for
+    max_log_bytes: int
+    head: str  # the head's folder and id, as a path; empty if no head submitted it
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a node that has started can be reached."""
+
+    host: str
+    ip: str
+    relay: list[str]  # run on `host`, this hands a command to the node
+    node_folder: str  # its private files
+
+
+def cluster_folder(cluster_name: str) -> Path:
+    home = commands.login_environment().get("HOME") or Path.home()
+    return Path(home, ".ray-fallback", "slurm", jobs.slug(cluster_name))
+
+
+def prune(root: Path, in_use: Collection[Path], now: float) -> None:
+    """Remove the folders of launches that are long over."""
+    with suppress(OSError):
+        for path in root.iterdir():
+            if path not in in_use and now - path.stat().st_mtime > KEEP_SECONDS:
+                shutil.rmtree(path, ignore_errors=True)
+
+
+class Folder:
+    """A missing file is an answer. Any other failure to read one is raised."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def create(self, launch: Launch) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._write("launch.json", asdict(launch))
+
+    def launch(self) -> Launch | None:
+        fields = self._read("launch.json")
+        return fields and Launch(**fields)
+
+    def set_submitted(self, job_ids: list[int]) -> None:
+        self._write("submitted.json", job_ids)
+
+    def submitted(self) -> list[int] | None:
+        """The launch's jobs, once it is complete. This outlasts Slurm's memory of them."""
+        return self._read("submitted.json")
+
+    def set_address(self, node: str, address: Address) -> None:
+        self._write(f"{node}.address", asdict(address))
+
+    def address(self, node: str) -> Address | None:
+        fields = self._read(f"{node}.address")
+        return fields and Address(**fields)
+
+    def set_ended(self, node: str, failure: str = "") -> None:
+        self._write(f"{node}.ended", failure)
+
+    def ended(self, node: str) -> str | None:
+        """None while the node may live. Then why it failed to start, or an empty text."""
+        return self._read(f"{node}.ended")
+
+    def set_beat(self, node: str, count: int) -> None:
+        self._write(f"{node}.beat", count)
+
+    def beat(self, node: str) -> int | None:
+        return self._read(f"{node}.beat")
+
+    def add_tags(self, node: str, new: Mapping[str, str]) -> None:
+        # Appended, since `ray up` and the head both tag the head, and shared disks may have no locks.
+        with open(self.path / f"{node}.tags", "a") as file:
+            file.write("\n" + json.dumps(dict(new)))
+
+    def added_tags(self, node: str) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for line in self._text(f"{node}.tags").splitlines():
+            with suppress(ValueError):  # a line that is still being written
+                found.update(json.loads(line))
+        return found
+
+    def log_path(self, job_id: int) -> Path:
+        return self.path / f"{job_id}.log"
+
+    def last_words(self, job_id: int) -> str:
+        return self._text(self.log_path(job_id).name).strip().rpartition("\n")[2][-300:]
+
+    def _text(self, name: str) -> str:
+        try:
+            return (self.path / name).read_text(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def _read(self, name: str) -> Any:
+        return json.loads(self._text(name) or "null")
+
+    def _write(self, name: str, value: Any) -> None:
+        draft = self.path / f".{uuid.uuid4().hex}"
+        draft.write_text(json.dumps(value))
+        os.replace(draft, self.path / name)

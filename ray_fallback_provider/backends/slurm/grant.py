@@ -1,0 +1,58 @@
+"""What Slurm gave to the task that this process is, read from its environment."""
+
+import ipaddress
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+MEGABYTE = 1 << 20
+
+_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
+
+
+@dataclass(frozen=True)
+class Grant:
+    cpus: int
+    gpus: int
+    memory: int | None  # bytes; None where Slurm does not count it
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str], planned: Mapping[str, int]) -> "Grant":
+        def number(name: str) -> int:
+            return int(environ[name]) if environ.get(name, "").isdecimal() else 0
+
+        cpus = number("SLURM_CPUS_PER_TASK") or number("SLURM_CPUS_ON_NODE") or 1
+        gpus = 0
+        # A login script may name devices that Slurm never gave, so Slurm's own variables come first.
+        if any(environ.get(name) for name in ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")):
+            devices = next((environ[name] for name in _DEVICE_LISTS if environ.get(name)), "")
+            listed = len(devices.split(",")) if devices else number("SLURM_GPUS_ON_NODE")
+            gpus = number("SLURM_GPUS_PER_TASK") or listed
+        megabytes = (
+            number("SLURM_MEM_PER_GPU") * gpus
+            or number("SLURM_MEM_PER_CPU") * cpus
+            or number("SLURM_MEM_PER_NODE")
+        )
+        return cls(cpus, gpus, megabytes * MEGABYTE or planned.get("memory"))
+
+    def advertised(self, declared: Mapping[str, float], planned: Mapping[str, int]) -> dict[str, float]:
+        """A node type's resources, made true. A user may state less than Slurm gave, as in `CPU: 0`."""
+        resources = dict(declared)
+        for name, granted in (("CPU", self.cpus), ("GPU", self.gpus), ("memory", self.memory)):
+            if granted is not None:
+                stated = name in declared and declared[name] != planned.get(name)
+                resources[name] = min(declared[name], granted) if stated else granted
+        return resources
+
+
+def own_ip(environ: Mapping[str, str]) -> str:
+    """The address by which the other hosts reach this one."""
+    with suppress(OSError):
+        if not ipaddress.ip_address(named := socket.gethostbyname(socket.gethostname())).is_loopback:
+            return named
+    # Debian maps a host's own name to loopback. Connecting sends nothing, but picks the interface.
+    with suppress(OSError, KeyError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((environ["SLURM_SUBMIT_HOST"], 9))
+        return probe.getsockname()[0]
+    return "127.0.0.1"

@@ -1,0 +1,76 @@
+"""The `sbatch` call for one job. Users' text goes into its arguments, and never into its script."""
+
+import re
+import shlex
+import sys
+from typing import Any
+
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.backends.slurm import commands, errors, jobs
+from ray_fallback_provider.backends.slurm.flags import RESOURCE_FLAGS, Flags, given, shape_of
+from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.config.pools import Pool
+
+SHARES_HOSTS = "shares_hosts"  # in a place's settings: a host of this partition fits two such nodes
+
+
+def pool_flags(pool: Pool, flags: Flags) -> dict[str, Any]:
+    """A node type's flags in this pool. A host must meet the constraints of both."""
+    merged = given({**flags, **(pool.node_config.get("sbatch") or {})})
+    wanted = list(dict.fromkeys(str(c) for c in (merged.get("constraint"), pool.constraint) if c))
+    if len(wanted) > 1:
+        wanted = [f"({text})" if "|" in text and "[" not in text else text for text in wanted]
+    own = {"qos": pool.qos, "account": pool.account, "constraint": "&".join(wanted)}
+    return {**merged, **{name: value for name, value in own.items() if value}}
+
+
+def size_flags(flags: Flags, size: int, shares_hosts: bool) -> dict[str, Any]:
+    """The flags of one node, made into those of a job of `size` nodes: one task for each."""
+    shape = shape_of(flags)
+    gpus = f"{shape.gpu_type}:{shape.gpus}".lstrip(":") if shape.gpus else None
+    if size > 1 and shares_hosts and shape.cpus:
+        # `gres` and `mem` count by the host, so a gang of small nodes would need a host for each.
+        memory = shape.memory_mb and f"{-(-shape.memory_mb // shape.cpus)}M"
+        rest = {name: value for name, value in flags.items() if name not in RESOURCE_FLAGS}
+        tasks = {"ntasks": size, "cpus-per-task": shape.cpus, "gpus-per-task": gpus, "mem-per-cpu": memory}
+        return given({**rest, **tasks})
+    sized = {**flags, "nodes": size, "ntasks-per-node": 1, "cpus-per-gpu": None, "cpus-per-task": shape.cpus}
+    if "gpus" in flags:  # it counts by the job
+        sized |= {"gpus": None, "gpus-per-node": gpus}
+    return given(sized)
+
+
+def arguments(offering: Offering, cluster_name: str, job: jobs.Job) -> list[str]:
+    shares_hosts = offering.place.settings.get(SHARES_HOSTS, False)
+    flags = {
+        **size_flags(offering.group.node_config["sbatch"], job.size, shares_hosts),
+        "partition": offering.zone,
+        "job-name": jobs.job_name(cluster_name),
+        "comment": jobs.comment(job),
+        "chdir": job.folder,
+        "output": "%j.log",
+        "export": "ALL",
+        "no-requeue": True,  # it would come back under an id that Ray has buried
+        "no-kill": job.size > 1,  # a host that fails takes only its own nodes
+        "parsable": True,
+    }
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given(flags).items()]
+
+
+def script(job: jobs.Job, cpus: int | None) -> str:
+    command = [sys.executable, "-m", f"{__package__}.agent"]
+    if job.size > 1:
+        # Each task may end by itself, and the job ends with the last.
+        step = ["srun", f"--ntasks={job.size}", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--mpi=none"]
+        command = [*step, f"--cpus-per-task={cpus}" if cpus else "--cpu-bind=none", *command]
+    return f"#!/bin/sh\nexec {shlex.join(command)} {shlex.quote(str(job.folder))}\n"
+
+
+def submit(offering: Offering, cluster_name: str, job: jobs.Job) -> int:
+    cpus = shape_of(offering.group.node_config["sbatch"]).cpus
+    output = commands.run("sbatch", *arguments(offering, cluster_name, job), stdin=script(job, cpus))
+    # Some sites wrap sbatch, and print more than the id.
+    found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$", output, re.MULTILINE)
+    if not found:
+        raise CloudError(errors.refusal("TimedOut", f"sbatch gave no job id: {output.strip()[-200:]!r}"))
+    return int(found[-1])

@@ -1,0 +1,1 @@
+"""A private real Slurm, run from the machine's own binaries."""

@@ -1,0 +1,112 @@
+"""The configuration files of a private Slurm."""
+
+import os
+import pwd
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.sandbox.scenario import Partition, Slurm
+
+# Enough for the node types of a production file. Slurm only counts them.
+DEFAULT_CPUS = 128
+MEMORY_MB = 2 << 20
+
+_SETTINGS = """\
+ClusterName=sandbox
+SlurmctldHost=localhost({address})
+SlurmctldPort={port}
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/munge
+CredType=cred/munge
+AuthInfo=socket={folder}/munge.sock
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmctldLogFile=/dev/null
+SlurmdLogFile=/dev/null
+PlugStackConfig={folder}/plugstack.conf
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=1024
+GresTypes=gpu
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=2
+ReturnToService=2
+MessageTimeout={message_timeout}
+KillWait=10
+"""
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    partition: str
+
+
+def hosts_of(slurm: Slurm) -> list[Host]:
+    if not slurm.partitions:
+        raise ConfigError.at(("slurm", "partitions"), "there is none", "Add one, such as `gpu: {gpus: 8}`.")
+    hosts: list[Host] = []
+    for index, (name, partition) in enumerate(slurm.partitions.items()):
+        if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or name.lower() == "default":
+            raise ConfigError.at(
+                ("slurm", "partitions", name),
+                "Slurm cannot have a partition of this name",
+                "Use letters, digits, '_', '.' and '-', and not the word 'default'.",
+            )
+        for _ in range(partition.nodes):
+            hosts.append(Host(f"p{index}-host{len(hosts)}", name))
+    return hosts
+
+
+def cpus_of(partition: Partition) -> int:
+    return partition.cpus or DEFAULT_CPUS
+
+
+def write_conf(
+    folder: Path, slurm: Slurm, address: str, ports: Mapping[str, int], message_timeout: int
+) -> None:
+    """`ports` has one for "slurmctld" and one for each host. Every partition starts up."""
+    hosts = hosts_of(slurm)
+    lines = [
+        _SETTINGS.format(
+            address=address,
+            port=ports["slurmctld"],
+            user=pwd.getpwuid(os.getuid()).pw_name,
+            folder=folder,
+            message_timeout=message_timeout,
+        )
+    ]
+    gres = []
+    for host in hosts:
+        partition = slurm.partitions[host.partition]
+        lines.append(
+            f"NodeName={host.name} NodeHostname={host.name} NodeAddr={address} Port={ports[host.name]} "
+            f"CPUs={cpus_of(partition)} RealMemory={MEMORY_MB}"
+            + (f" Gres=gpu:{partition.gpus}" if partition.gpus else "")
+        )
+        gres += [f"NodeName={host.name} Name=gpu File={folder}/gpu{i}" for i in range(partition.gpus)]
+        (folder / host.name).mkdir()
+    for index, (name, partition) in enumerate(slurm.partitions.items()):
+        members = ",".join(host.name for host in hosts if host.partition == name)
+        lines.append(
+            f"PartitionName={name} Nodes={members} Default={'NO' if index else 'YES'} "
+            f"MaxTime={partition.max_minutes or 'INFINITE'}"
+        )
+    # Slurm wants a device for each GPU. Making one takes root, but a link to one does not.
+    for i in range(max(partition.gpus for partition in slurm.partitions.values())):
+        (folder / f"gpu{i}").symlink_to("/dev/null")
+    (folder / "state").mkdir()
+    (folder / "plugstack.conf").touch()
+    (folder / "gres.conf").write_text("\n".join(gres) + "\n")
+    (folder / "slurm.conf").write_text("\n".join(lines) + "\n")

@@ -1,0 +1,38 @@
+"""A Slurm node's real runner, less what would alter the machine that the sandbox runs on."""
+
+import os
+from typing import Any
+
+import click
+
+from ray_fallback_provider.backends.slurm.runner import SlurmRunner
+from ray_fallback_provider.sandbox import runner as local
+
+
+class SandboxedRunner:
+    def __init__(self, runner: SlurmRunner) -> None:
+        self._runner = runner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
+
+    def run(self, cmd: str | None = None, *arguments: Any, **options: Any) -> Any:
+        """Start commands come with variables, and the user's own with `exit_on_fail`. The rest is setup."""
+        if options.get("exit_on_fail"):
+            self._runner.folder = os.getcwd()
+        elif cmd and options.get("environment_variables") is not None:
+            cmd = local._START_PRELUDE + local._RAY_BY_PATH.sub("ray", cmd)
+        else:
+            cmd = "true"  # still sent, since Ray learns from it that the node can be reached
+        return self._runner.run(cmd, *arguments, **options)
+
+    def run_rsync_up(self, source: str, target: str, options: dict[str, Any] | None = None) -> None:
+        node = self._runner.node()
+        if target == local._BOOTSTRAP_CONFIG:
+            local.LocalRunner._send_config(None, node, source)  # type: ignore[arg-type]
+        elif node.is_private(target):
+            node.receive(source, target)
+        elif not (options or {}).get("docker_mount_if_possible"):  # which is how Ray marks a file mount
+            if local._in_home(node, target) is None:
+                raise click.ClickException(f"A sandbox node takes files only in its home (~/), not {target}")
+            self._runner.run_rsync_up(source, target, options)

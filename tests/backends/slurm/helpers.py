@@ -1,0 +1,106 @@
+"""A private Slurm for tests, and a cluster on it as the launcher would drive it."""
+
+import os
+import time
+import uuid
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+from ray_fallback_provider.backends.base import BootstrapContext, LaunchRequest, State
+from ray_fallback_provider.backends.slurm.backend import SlurmBackend
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.bootstrapped import Bootstrapped, NodeTypeFacts
+from ray_fallback_provider.config.offerings import make_offerings
+from ray_fallback_provider.config.parsing import parse_provider
+from ray_fallback_provider.config.pools import SLURM_SITE, pools_of
+from ray_fallback_provider.sandbox.scenario import Slurm
+from ray_fallback_provider.sandbox.slurm.standin import SlurmStandIn, missing_packages
+
+
+def require_slurm():
+    if missing := missing_packages():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the packages {' '.join(missing)}")
+
+
+@contextmanager
+def private_slurm(partitions, folder, **options):
+    require_slurm()
+    with (
+        SlurmStandIn(Slurm(partitions=partitions), folder, **options) as slurm,
+        mock.patch.dict(os.environ, slurm.environment()),
+    ):
+        yield slurm
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
+        time.sleep(0.1)
+    return value
+
+
+def live_jobs(slurm, *filters):
+    """Slurm's own word: the partition of each job that waits or runs, by id, but for the fillers."""
+    lines = slurm.run("squeue", "-h", "-tPD,R,CF", "-o%i %P %j", *filters).splitlines()
+    return {int(row[0]): row[1] for row in map(str.split, lines) if row[2] != "sandbox-busy"}
+
+
+def config_of(flags, **pool):
+    return {
+        "provider": {"pools": [{"name": "pool", "cloud": "slurm", **pool}]},
+        "available_node_types": {"node": {"node_config": {"sbatch": flags}, "resources": {}}},
+    }
+
+
+class Cluster:
+    def __init__(self, name=None, clock=None):
+        self.name = name or f"test-{uuid.uuid4().hex[:8]}"
+        self.clock = clock or Clock()
+        self.backend = self.new_backend()
+
+    def new_backend(self):
+        return SlurmBackend(SLURM_SITE, parse_provider({"cloud": "slurm"}), self.name, self.clock)
+
+    def groups(self, partition, flags, **pool):
+        config = config_of(flags, partition=partition, **pool)
+        provider = parse_provider(config["provider"])
+        context = BootstrapContext(config, SLURM_SITE, stock_aws=None, warn=pytest.fail)
+        return provider, self.new_backend().bootstrap_pool(context, pools_of(provider)[0], ["node"])
+
+    def offering(self, partition, flags=None, **pool):
+        provider, groups = self.groups(partition, flags or {}, name=partition, **pool)
+        facts = {"node": NodeTypeFacts(resources=groups[0].resources)}
+        known = Bootstrapped(home=str(SLURM_SITE), node_types=facts, head=(), workers=groups)
+        return make_offerings(provider, known, groups)[0]
+
+    def request(self, offering, count=1, whole=False, kind=tags.WORKER, extra=None):
+        token = str(uuid.uuid4())
+        own = {tags.CLUSTER: self.name, tags.CLAIM: token, tags.KIND: kind, tags.NODE_TYPE: "node"}
+        return LaunchRequest(
+            offering, count, whole, token, {**own, tags.POOL: offering.pool.name, **(extra or {})}
+        )
+
+    def launch(self, partition, flags=None, **request):
+        return self.backend.launch(self.request(self.offering(partition, flags), **request))
+
+    def start(self, partition, flags=None, **request):
+        return self.wait(self.launch(partition, flags, **request), State.RUNNING)
+
+    def wait(self, instances, state):
+        def arrived():
+            found = self.backend.look_up([instance.id for instance in instances])
+            assert state is State.GONE or all(instance.live for instance in found), found
+            return found if all(instance.state is state for instance in found) else None
+
+        return until(arrived)
+
+    def live(self):
+        return [instance for instance in self.backend.list_instances() if instance.live]
+
+    def output(self, instance, command, **options):
+        runner = self.backend.command_runner(instance)
+        return runner.run(command, with_output=True, **options).decode().strip()
