@@ -1,12 +1,14 @@
 """Starts the stand-ins, and makes the environment in which a client sees them and no real cloud."""
 
 import os
+import site
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.config.errors import ConfigError
@@ -60,17 +62,17 @@ def private_environment(outer: Mapping[str, str], folder: Path) -> dict[str, str
     home, temp = folder / "home", folder / "tmp"
     home.mkdir(exist_ok=True)
     temp.mkdir(exist_ok=True)
-    user_base = outer.get("PYTHONUSERBASE") or import_module("site").getuserbase()
     return {
         **{name: value for name, value in outer.items() if not _is_foreign(name)},
         "HOME": str(home),
         "TMPDIR": str(temp),
-        "PYTHONUSERBASE": user_base,  # packages from `pip install --user` stay in reach
+        "PYTHONUSERBASE": site.getuserbase(),  # packages from `pip install --user` stay in reach
         "AWS_EC2_METADATA_DISABLED": "true",
         "BOTO_CONFIG": os.devnull,  # or boto3 reads credentials from /etc/boto.cfg
         "NO_GCE_CHECK": "true",
         "SLURM_CONF": os.devnull,  # or a Slurm pool reaches this machine's real Slurm
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray also reports that its reports are turned off
     }
 
 
@@ -99,25 +101,23 @@ def require(clouds: Iterable[str]) -> None:
 
 
 @contextmanager
-def stand_ins(
-    ledger: Ledger, clouds: Iterable[str], folder: Path, export: Callable[[Mapping[str, str]], None]
-) -> Iterator[None]:
-    """Run these clouds, and the scenario's Slurm. `export` gets the variables that lead to each."""
+def stand_ins(ledger: Ledger, clouds: Iterable[str], folder: Path) -> Iterator[dict[str, Any]]:
+    """Run these clouds and the scenario's Slurm, and put the way to them in os.environ. Gives each by name."""
     clouds = list(clouds)
     require(clouds)
+    started = {}
     with ExitStack() as stack:
+
+        def start(cloud: str, package: str, name: str, *arguments: Any) -> None:
+            started[cloud] = getattr(import_module(f"{__package__}.{package}.standin"), name)(*arguments)
+            stack.enter_context(started[cloud])
+            os.environ.update(started[cloud].environment())
+
+        if ledger.scenario.slurm:  # first, since it may find that Slurm is not installed
+            start("slurm", "slurm", "SlurmStandIn", ledger.scenario.slurm, folder)
         for cloud in clouds:
-            package, name, *_ = _STAND_INS[cloud]
-            stand_in = getattr(import_module(f"{__package__}.{package}.standin"), name)(ledger)
-            stack.enter_context(stand_in)
-            export(stand_in.environment())
-        if ledger.scenario.slurm:
-            (folder / "slurm").mkdir()
-            module = import_module(f"{__package__}.slurm.standin")
-            slurm = module.SlurmStandIn(ledger.scenario.slurm, folder / "slurm")
-            stack.enter_context(slurm)
-            export(slurm.environment())
-        yield
+            start(cloud, *_STAND_INS[cloud][:2], ledger)
+        yield started
 
 
 @contextmanager
@@ -153,7 +153,7 @@ def local_clouds(
     with (
         tempfile.TemporaryDirectory(prefix="rfb-") as folder,
         environment(private_environment(os.environ, Path(folder))),
-        stand_ins(ledger, wanted, Path(folder), os.environ.update),
+        stand_ins(ledger, wanted, Path(folder)),
     ):
         ledger.started_at = ledger.clock.now()  # a scenario's delays count from when the clouds are up
         yield ledger

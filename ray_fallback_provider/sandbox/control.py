@@ -15,7 +15,7 @@ from ray_fallback_provider.config import tags
 from ray_fallback_provider.sandbox.guardian import FOLDER_VARIABLE
 from ray_fallback_provider.sandbox.ledger import Ledger, Machine
 from ray_fallback_provider.sandbox.machines import Machines, Unreachable
-from ray_fallback_provider.sandbox.scenario import Scenario
+from ray_fallback_provider.sandbox.scenario import Scenario, Slurm
 
 _SOCKET = "control"  # in the sandbox's folder, which only its owner can enter
 
@@ -47,6 +47,7 @@ class Controls:
     ledger: Ledger
     machines: Machines
     node_environment: Mapping[str, str]
+    slurm: Any = None  # its stand-in
 
     def instances(self) -> list[dict[str, Any]]:
         with self.ledger.lock:
@@ -62,13 +63,19 @@ class Controls:
             machine = self._live(instance_id)
             self.ledger.set_state(machine, "gone" if machine.where.market == "spot" else "stopped")
 
-    def change(self, scenario: dict[str, Any]) -> None:
-        new, slurm = Scenario.model_validate(scenario), self.ledger.scenario.slurm
-        if new.slurm not in (None, slurm):
-            raise ControlError(
-                "slurm: a running sandbox cannot change its partitions. Leave that section out"
-            )
-        self.ledger.restart(new.model_copy(update={"slurm": slurm}))
+    def change(self, scenario: Mapping[str, Any]) -> None:
+        new, old = Scenario.model_validate(scenario), self.ledger.scenario
+        if new.slurm:
+            if not old.slurm or _fixed_part(new.slurm) != _fixed_part(old.slurm):
+                raise ControlError(
+                    "slurm: a running sandbox can change only its partitions' `busy` and `state`"
+                )
+            for name, partition in new.slurm.partitions.items():
+                if partition.busy != old.slurm.partitions[name].busy:
+                    self.slurm.set_state(name, "up")  # or it would take no job to keep it busy
+                    self.slurm.set_busy(name, partition.busy)
+                self.slurm.set_state(name, partition.state)
+        self.ledger.restart(new.model_copy(update={"slurm": new.slurm or old.slurm}))
 
     def reach(self, instance_id: str) -> dict[str, Any]:
         """What a command needs to run on this machine."""
@@ -90,7 +97,7 @@ def serving(folder: Path, controls: Controls) -> Iterator[None]:
             action, arguments = json.loads(self.rfile.readline())
             try:
                 reply = {"result": getattr(controls, action)(**arguments)}
-            except (ControlError, Unreachable, OSError) as error:
+            except (ControlError, Unreachable, OSError, RuntimeError) as error:
                 reply = {"error": str(error)}
             with suppress(ConnectionError):  # the caller may have ended with the machine that it shut down
                 self.wfile.write(json.dumps(reply).encode() + b"\n")
@@ -116,3 +123,7 @@ def _row(machine: Machine) -> dict[str, Any]:
         **asdict(machine.where),
         "ip": machine.ip,
     }
+
+
+def _fixed_part(slurm: Slurm) -> dict[str, Any]:
+    return {name: spec.model_dump(exclude={"busy", "state"}) for name, spec in slurm.partitions.items()}

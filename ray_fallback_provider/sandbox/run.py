@@ -30,6 +30,8 @@ class Sandbox:
     folder: Path
     ledger: Ledger
     machines: Machines
+    controls: control.Controls
+    stand_ins: Mapping[str, Any]  # by cloud
     environment: Mapping[str, str]  # for a command that is to run in it
 
 
@@ -47,15 +49,16 @@ def open_sandbox(
         variables |= {FOLDER_VARIABLE: str(folder), **loopback.variables(dashboard)}
         variables |= _own_programs(variables, folder / "bin")
         stack.enter_context(local.environment(variables))
-        stack.enter_context(local.stand_ins(ledger, wanted, folder, os.environ.update))
+        stand_ins = stack.enter_context(local.stand_ins(ledger, wanted, folder))
         machines = stack.enter_context(Machines(ledger, folder))
-        stack.enter_context(control.serving(folder, control.Controls(ledger, machines, dict(os.environ))))
+        controls = control.Controls(ledger, machines, dict(os.environ), stand_ins.get("slurm"))
+        stack.enter_context(control.serving(folder, controls))
         # The command gets a node of its own too, which holds a `ray stop` in it to what it has started.
         home = Path(variables["HOME"])
         launcher = Node(folder / "launcher", loopback.LOOPBACK, cpus=None, gpus=None, memory=None, home=home)
         stack.enter_context(launcher)
         ledger.restart(scenario)
-        yield Sandbox(folder, ledger, machines, launcher.environment())
+        yield Sandbox(folder, ledger, machines, controls, stand_ins, launcher.environment())
 
 
 def _own_programs(variables: Mapping[str, str], folder: Path) -> dict[str, str]:

@@ -14,14 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+from filelock import FileLock
 from ray.autoscaler.command_runner import CommandRunnerInterface
 
 from ray_fallback_provider.backends.base import Instance
 from ray_fallback_provider.colocation import Node
+from ray_fallback_provider.colocation.hook import BOOTSTRAP_CONFIG
 from ray_fallback_provider.sandbox import control
 from ray_fallback_provider.sandbox.forwarding import forwarding
+from ray_fallback_provider.sandbox.guardian import FOLDER_VARIABLE
 
-_BOOTSTRAP_CONFIG = "~/ray_bootstrap_config.yaml"
 _SHUTDOWN = "sudo shutdown -h now"  # how `ray exec --stop` ends
 _USUAL_PORTS = {6379: "gcs", 8265: "dashboard", 10001: "client", 44217: "autoscaler_metrics"}
 
@@ -41,6 +43,37 @@ _RAY_BY_PATH = re.compile(r"""[^\s;&|()'"=]*/bin/ray(?=\s+(start|stop)\b)""")
 
 def local_runner(instance: Instance, resources: Mapping[str, float], process_runner: Any) -> "LocalRunner":
     return LocalRunner(instance.id, resources, process_runner)
+
+
+def local_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A cluster config, in place, less the user's own files: they are not in the sandbox's HOME.
+
+    Values of the wrong type are left for Ray's schema to report.
+    """
+    if isinstance(config.get("file_mounts"), dict):
+        config["file_mounts"] = {}
+    auth = config.get("auth")
+    if isinstance(auth, dict):
+        auth.pop("ssh_public_key", None)
+        if isinstance(auth.get("ssh_private_key"), str):
+            auth["ssh_private_key"] = str(_spare_key())
+    return config
+
+
+def _spare_key() -> Path:
+    """No node is reached by SSH, but Ray sends a key to the head and the clouds get its public half."""
+    from cryptography.hazmat.primitives.asymmetric import rsa
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    path = Path(os.environ[FOLDER_VARIABLE], "key.pem")
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            key = rsa.generate_private_key(65537, 2048)
+            path.touch(0o600)
+            path.write_bytes(
+                key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption())
+            )
+    return path
 
 
 class LocalRunner(CommandRunnerInterface):
@@ -86,12 +119,12 @@ class LocalRunner(CommandRunnerInterface):
 
     def run_rsync_up(self, source: str, target: str, options: Mapping[str, Any] | None = None) -> None:
         node, _ = self._reach()
-        if target == _BOOTSTRAP_CONFIG:
-            self._send_config(node, source)
+        if target == BOOTSTRAP_CONFIG:
+            send_config(node, source)
         elif node.is_private(target):
             node.receive(source, target)
         elif not (options or {}).get("docker_mount_if_possible"):  # which is how Ray marks a file mount
-            path = _in_home(node, target)
+            path = in_home(node, target)
             if path is None:
                 raise click.ClickException(f"A sandbox node takes files only in its home (~/), not {target}")
             _copy(source, path, target.endswith("/"))
@@ -135,7 +168,7 @@ class LocalRunner(CommandRunnerInterface):
         # Into a file: a daemon that inherited the pipe of `ray up` would keep its reader waiting.
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             status = self._process_runner.call(
-                _bash(node, _START_PRELUDE + node.script(_RAY_BY_PATH.sub("ray", command))),
+                _bash(node, node.script(harmless_start(command))),
                 env=environment,
                 cwd=environment["HOME"],
                 stdin=subprocess.DEVNULL,
@@ -161,15 +194,20 @@ class LocalRunner(CommandRunnerInterface):
                 return b""  # it ended with the machine, as asked
             raise click.ClickException(f"Command failed:\n\n  {command}\n") from None
 
-    def _send_config(self, node: Node, source: str) -> None:
-        """The head would look for each file mount on its own disk, to pass it on to workers."""
-        config = json.loads(Path(source).read_text())
-        config["file_mounts"] = {to: at for to, at in config["file_mounts"].items() if node.is_private(to)}
-        config["cluster_synced_files"] = []
-        with tempfile.NamedTemporaryFile("w") as file:
-            json.dump(config, file)
-            file.flush()
-            node.receive(file.name, _BOOTSTRAP_CONFIG)
+
+def harmless_start(command: str) -> str:
+    return _START_PRELUDE + _RAY_BY_PATH.sub("ray", command)
+
+
+def send_config(node: Node, source: str) -> None:
+    """The head would look for each file mount on its own disk, to pass it on to workers."""
+    config = json.loads(Path(source).read_text())
+    config["file_mounts"] = {to: at for to, at in config["file_mounts"].items() if node.is_private(to)}
+    config["cluster_synced_files"] = []
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump(config, file)
+        file.flush()
+        node.receive(file.name, BOOTSTRAP_CONFIG)
 
 
 def _bash(node: Node, script: str) -> list[str]:
@@ -183,7 +221,7 @@ def _pairs(port_forward: Any) -> list[tuple[int, int]]:
     return port_forward if isinstance(port_forward, list) else [port_forward]
 
 
-def _in_home(node: Node, remote: str) -> Path | None:
+def in_home(node: Node, remote: str) -> Path | None:
     home = node.path_of("~")
     path = Path(os.path.normpath(home / re.sub(r"^~(/+|$)", "", remote)))
     return path if path.is_relative_to(home) else None

@@ -11,7 +11,6 @@ import yaml
 
 from ray_fallback_provider.config import tags
 from ray_fallback_provider.launching.report import REPORT_FILE, Report
-from ray_fallback_provider.sandbox.scenario import Scenario
 
 ZONES = ("eu-west-1a", "eu-west-1b", "eu-west-1c")
 PATIENCE_SECONDS = 240  # only a failing test waits this long
@@ -159,8 +158,8 @@ class Cluster:
         return [m for m in self.ledger.live() if m.tags.get(tags.KIND) == tags.WORKER]
 
     def change(self, scenario):
-        """Play another scenario from now. It is a Scenario, or a dict as in a file."""
-        self.ledger.restart(Scenario.model_validate(scenario))
+        """Play another scenario from now. It is a dict, as in a file."""
+        self.sandbox.controls.change(scenario)
 
     def interrupt(self, machine, seconds=0):
         self.ledger.interrupt(machine, seconds)
