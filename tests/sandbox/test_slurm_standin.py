@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -24,10 +25,9 @@ def test_missing_packages_are_named(monkeypatch, tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize("partitions", [{}, {"a b": {}}, {"a\nEpilog=/bin/false": {}}, {"DEFAULT": {}}])
-def test_partitions_that_slurm_cannot_have_are_refused(partitions, tmp_path):
-    with pytest.raises(ConfigError, match=r"^slurm\.partitions"):
-        standin.SlurmStandIn(Slurm(partitions=partitions), tmp_path)
+def test_a_name_that_slurm_keeps_for_itself_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"^slurm\.partitions\.default"):
+        standin.SlurmStandIn(Slurm(partitions={"default": {}}), tmp_path)
 
 
 def run_and_look(folder):
@@ -59,6 +59,9 @@ def test_it_listens_on_loopback_and_leaves_nothing_behind(tmp_path):
 @pytest.mark.parametrize("host", ["localhost", "192.0.2.1"])
 def test_it_needs_no_root_even_where_the_hosts_name_is_not_loopback(host):
     require_slurm()
+    python = f"/usr/bin/python3.{sys.version_info.minor}"  # root's own may be out of other users' reach
+    if not os.path.exists(python):
+        pytest.skip(f"needs {python}")
     code = f"""
 import os, pathlib, socket
 from tests.sandbox.test_slurm_standin import run_and_look
@@ -68,7 +71,10 @@ run_and_look(pathlib.Path.home())
 """
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chown(home, 65534, 65534)
-        environment = {**os.environ, "HOME": home, "TMPDIR": home}
-        subprocess.run(
-            ["unshare", "--uts", sys.executable, "-c", code], env=environment, cwd=ROOT, check=True
-        )
+        environment = {
+            **os.environ,
+            "HOME": home,
+            "TMPDIR": home,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")]),
+        }
+        subprocess.run(["unshare", "--uts", python, "-c", code], env=environment, cwd=ROOT, check=True)

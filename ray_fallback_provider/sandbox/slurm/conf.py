@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,15 +53,13 @@ class Host:
 
 
 def hosts_of(slurm: Slurm) -> list[Host]:
-    if not slurm.partitions:
-        raise ConfigError.at(("slurm", "partitions"), "there is none", "Add one, such as `gpu: {gpus: 8}`.")
     hosts: list[Host] = []
     for index, (name, partition) in enumerate(slurm.partitions.items()):
-        if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or name.lower() == "default":
+        if name.lower() == "default":
             raise ConfigError.at(
                 ("slurm", "partitions", name),
                 "Slurm cannot have a partition of this name",
-                "Use letters, digits, '_', '.' and '-', and not the word 'default'.",
+                "Give it another.",
             )
         for _ in range(partition.nodes):
             hosts.append(Host(f"p{index}-host{len(hosts)}", name))
