@@ -1,0 +1,1 @@
+"""Amazon EC2, one region to a back end."""

@@ -1,0 +1,134 @@
+"""Calls to AWS in one region: paced, with short time-outs, and never retried behind our back."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import botocore.session
+import tenacity
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.loaders import create_loader
+from botocore.parsers import ResponseParserError
+
+from ray_fallback_provider.backends.ec2.errors import classify, is_passing
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.backends.pacing import Bucket
+from ray_fallback_provider.clock import Clock
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+PAGE_SIZE = 1000
+IDS_PER_FILTER = 190  # a call takes 200 filter values in all
+
+# botocore would retry a stockout, which is a 500, and so hold up the fallback.
+_EC2 = Config(retries={"total_max_attempts": 1}, connect_timeout=5, read_timeout=30, max_pool_connections=32)
+_OPTIONAL_SERVICE = _EC2.merge(Config(connect_timeout=2, read_timeout=5))
+
+# EC2's request buckets, as size and refill a second. Each action has its own.
+_BUCKETS = {
+    "run_instances": (5, 2),
+    "start_instances": (5, 2),
+    "stop_instances": (5, 2),
+    "terminate_instances": (100, 5),
+    "create_tags": (100, 10),
+}
+_DESCRIBE_BUCKET, _OTHER_BUCKET = (100, 20), (50, 5)
+
+# Reading EC2's service model takes half a second, so all sessions share the result.
+_loader = create_loader()
+_making_client = threading.Lock()
+
+
+class Api:
+    def __init__(self, region: str, credentials: Mapping[str, Any] | None, clock: Clock) -> None:
+        self.region = region
+        self.clock = clock
+        self._credentials = dict(credentials or {})
+        self._session: Any = None
+        self._clients: dict[tuple[str, str], Any] = {}
+        self._buckets: dict[str, Bucket] = {}
+        self._told: set[str] = set()
+
+    def in_region(self, region: str) -> "Api":
+        return self if region == self.region else Api(region, self._credentials, self.clock)
+
+    def client(self, service: str = "ec2", region: str | None = None) -> Any:
+        key = (service, region or self.region)
+        if key not in self._clients:
+            with _making_client:
+                try:
+                    self._clients[key] = self._clients.get(key) or self._new_client(*key)
+                except (BotoCoreError, ClientError) as error:
+                    raise classify(error) from error
+        return self._clients[key]
+
+    def _new_client(self, service: str, region: str) -> Any:
+        session = self._session or botocore.session.get_session()
+        session.register_component("data_loader", _loader)
+        config = _EC2 if service == "ec2" else _OPTIONAL_SERVICE
+        client = session.create_client(service, region, config=config, **self._credentials)
+        self._session = session
+        return client
+
+    def call(self, operation: str, client: Any = None, /, **params: Any) -> Json:
+        """One try. Raises CloudError."""
+        method = getattr(client or self.client(), operation)
+        usual = _DESCRIBE_BUCKET if operation.startswith("describe_") else _OTHER_BUCKET
+        self._buckets.setdefault(operation, Bucket(*_BUCKETS.get(operation, usual), self.clock)).take()
+        try:
+            return method(**params)
+        except (BotoCoreError, ClientError, ResponseParserError) as error:
+            refused = classify(error)
+            if refused.refusal.code == "NoCredentialsError":
+                # A client never looks for credentials again, and the metadata service can have a bad moment.
+                self._clients.clear()
+            raise refused from error
+
+    def insist(self, operation: str, /, **params: Any) -> Json:
+        """A few tries, for a call that is safe to repeat and that no later round would make again."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_passing),
+            wait=tenacity.wait_exponential(multiplier=0.25),
+            stop=tenacity.stop_after_attempt(4),
+            sleep=self.clock.sleep,
+            reraise=True,
+        )
+        return retrying(self.call, operation, **params)
+
+    def pages(self, operation: str, key: str, /, insist: bool = True, **params: Any) -> Iterator[Json]:
+        """The items of every page. A page may be empty and still not be the last."""
+        while True:
+            page = (self.insist if insist else self.call)(operation, **params)
+            yield from page.get(key, [])
+            if not page.get("NextToken"):
+                return
+            params["NextToken"] = page["NextToken"]
+
+    def turn_off(self, feature: str, action: str, error: CloudError) -> None:
+        """Say once that a feature needs a permission that we lack."""
+        if feature not in self._told:
+            self._told.add(feature)
+            logger.warning(
+                "%s in %s: %s is not allowed (%s). Grant it and run `ray up` again to change that.",
+                feature,
+                self.region,
+                action,
+                error.refusal.code,
+            )
+
+    def is_off(self, feature: str) -> bool:
+        return feature in self._told
+
+
+def where(name: str, *values: str) -> Json:
+    """A filter that matches these values exactly: EC2 would read `*` and `?` as wildcards."""
+    return {"Name": name, "Values": [re.sub(r"([\\*?])", r"\\\1", value) for value in values]}
+
+
+def batches(ids: Sequence[str], size: int) -> Iterator[list[str]]:
+    return (list(ids[start : start + size]) for start in range(0, len(ids), size))

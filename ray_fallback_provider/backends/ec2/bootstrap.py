@@ -1,0 +1,207 @@
+"""Prepares one region for `ray up`. Doing it again, as `ray down` does, creates nothing more."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ray_fallback_provider.backends.base import BootstrapContext
+from ray_fallback_provider.backends.ec2 import images, keys, node_config, stock
+from ray_fallback_provider.backends.ec2.api import Api, Json
+from ray_fallback_provider.backends.ec2.layout import Layout
+from ray_fallback_provider.backends.ec2.network import Network, admits_range, overlap
+from ray_fallback_provider.backends.ec2.node_config import Draft, named_groups
+from ray_fallback_provider.backends.ec2.prices import Prices
+from ray_fallback_provider.backends.ec2.requests import PLACEMENT_GROUP
+from ray_fallback_provider.backends.ec2.reservations import placement_group
+from ray_fallback_provider.backends.ec2.survey import Finding, Survey
+from ray_fallback_provider.config.bootstrapped import OfferingGroup, Place
+from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.pools import Pool, Site, default_pool
+
+
+class Bootstrapper:
+    """It remembers what it has read and made, so it serves one BootstrapContext."""
+
+    def __init__(self, api: Api, site: Site, provider: ProviderConfig, context: BootstrapContext) -> None:
+        self.context = context
+        self._api = api
+        self._site = site
+        self._provider = provider
+        self._layout = Layout(context.config, provider, context.home if context.home.cloud == "aws" else None)
+        self._survey = Survey(api, site, self._layout, lambda problem: self._warn(str(problem)))
+        self._network = self._survey.network
+        self._prices = Prices(api)
+        self._rays_choices: set[str] = set()  # keys of the head's node_config
+        self._default_image: str | None = None
+        self._placement_groups: dict[str, str] = {}
+        self._warned: set[str] = set()
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.context.warn(message)
+
+    def home(self) -> None:
+        layout, head_type = self._layout, self._layout.head_type
+        # Fails fast on credentials or an outage, which Ray's clients would retry for minutes.
+        self._network.discover(layout.zones(self._site), None)
+        default = default_pool(self._provider)
+        alone = self._survey.draft(Pool(default.name, self._site), head_type)
+        self._require_key_name(alone)
+        head = alone.config
+        vpc = layout.home_vpc(self._api, self._network)
+        if subnets := node_config.named_subnets(head):
+            path = ("available_node_types", head_type, "node_config", node_config.subnet_key(head))
+            self._network.subnets(subnets, layout.zones(self._site), path)
+        witness = self._network.group_named("default", vpc) if vpc else None
+        zones = default.zones if default.site == self._site else ()
+        chosen = stock.bootstrap_head(self.context, self._provider, zones, witness and witness["GroupId"])
+        self._rays_choices = chosen - ({"SecurityGroupIds"} if named_groups(head) else set())
+        if images.wants_default(head):
+            self._default_image = layout.node_config(head_type)["ImageId"]
+
+    def _require_key_name(self, head: Draft) -> None:
+        if "ssh_private_key" in self.context.config["auth"] and not head.config.keys() & {
+            "KeyName",
+            "UserData",
+        }:
+            raise ConfigError.at(
+                head.path("KeyName"),
+                "`auth.ssh_private_key` is set, but the head has no key pair",
+                "Name the EC2 key pair of that key, or leave both out to have one made.",
+            )
+
+    def pool(self, pool: Pool, node_types: Sequence[str]) -> list[OfferingGroup]:
+        head_type = self._layout.head_type
+        drafts = [
+            self._survey.draft(pool, name, self._rays_choices if name == head_type else ())
+            for name in node_types
+        ]
+        self._network.discover(self._layout.zones(self._site), None)
+        self._survey.catalog.load(one.config["InstanceType"] for one in drafts)
+        findings = [finding for one in drafts if (finding := self._survey.find(one))]
+        unpriced = [
+            (finding.draft.config["InstanceType"], finding.market)
+            for finding in findings
+            if finding.market != "reserved"
+            and finding.draft.config["InstanceType"] not in {*pool.prices, *self._provider.prices}
+        ]
+        spot = [name for name, market in unpriced if market == "spot"]
+        self._prices.load((name for name, _ in unpriced), spot, self._warn)
+        return [self._complete(finding) for finding in findings]
+
+    def _complete(self, finding: Finding) -> OfferingGroup:
+        one, config = finding.draft, finding.draft.config
+        self._add_group(finding)
+        self._add_key(config)
+        if images.wants_default(config):
+            config["ImageId"] = self._image(finding)
+        if (self._provider.cloudwatch or {}).get("agent"):
+            images.mark_cloudwatch_agent(self._api, config)
+        config.setdefault("SubnetIds", list(dict.fromkeys(place.subnet for place in finding.places)))
+        node_config.settle_template(self._api, one)
+        self._warn_of_surprises(finding)
+        group = finding.as_group(one.name == self._layout.head_type)
+        places = tuple(self._place(group, place, one.pool) for place in group.places)
+        price = self._prices.on_demand.get(group.instance_type)
+        return group.model_copy(update={"places": places, "on_demand_price": price})
+
+    def _place(self, group: OfferingGroup, place: Place, pool: Pool) -> Place:
+        settings = place.settings
+        # A Capacity Block is close together already, and a reservation may bring its own group.
+        if pool.placement_group and not settings:
+            if place.zone not in self._placement_groups:
+                name = placement_group(self._api, self.context.config["cluster_name"], place.zone)
+                self._placement_groups[place.zone] = name
+            settings = {PLACEMENT_GROUP: self._placement_groups[place.zone]}
+        price = self._prices.spot.get((group.instance_type, place.zone)) if group.market == "spot" else None
+        return place.model_copy(update={"settings": settings, "price": price})
+
+    def _add_key(self, config: Json) -> None:
+        if "KeyName" in config:
+            return
+        head = self._layout.node_config(self._layout.head_type)
+        if self._site == self._layout.home and "KeyName" in head and "UserData" not in config:
+            config["KeyName"] = head["KeyName"]
+        elif self._site != self._layout.home or "UserData" not in config:  # user data may bring the key
+            config["KeyName"] = self._imported_key
+
+    @cached_property
+    def _imported_key(self) -> str:
+        return keys.import_key(self._api, self.context.config.get("auth", {}).get("ssh_private_key"))
+
+    def _image(self, finding: Finding) -> str:
+        if self._default_image is None:
+            subnet, group = finding.places[0].subnet, named_groups(finding.draft.config)[0]
+            try:
+                self._default_image = stock.default_image(
+                    self.context, self._provider, self._site.region, subnet, group
+                )
+            except ConfigError:
+                message = f"Ray has no default image for {self._site.region}"
+                raise ConfigError.at(finding.draft.path("ImageId"), message, "Name one.") from None
+        return self._default_image
+
+    @cached_property
+    def _head(self) -> tuple[str | None, list[Json], list[str]]:
+        """The head's VPC, its groups and that VPC's address ranges, if it is on AWS."""
+        home = self._layout.home
+        if home is None:
+            return None, [], []
+        network = self._network
+        if home != self._site:
+            network = Network(
+                self._api.in_region(home.region), self._provider, self.context.config["cluster_name"]
+            )
+        head = self._layout.node_config(self._layout.head_type)
+        over = next((pool.node_config for pool in self._layout.pools(home)), {})
+        groups = network.groups(named_groups(dict(over)) or named_groups(head), ("head_node_type",))
+        return groups[0]["VpcId"], groups, network.cidrs(groups[0]["VpcId"])
+
+    def _add_group(self, finding: Finding) -> None:
+        config = finding.draft.config
+        interfaces = config.get("NetworkInterfaces")
+        if config.get("SecurityGroupIds") or (interfaces and all(one.get("Groups") for one in interfaces)):
+            return
+        vpc, groups, ranges = self._head
+        at_home = vpc == finding.vpc
+        peers = [group["GroupId"] for group in groups] if at_home else []
+        efa = node_config.uses_efa(config)
+        config["SecurityGroupIds"] = [
+            self._network.own_group(finding.vpc, peers, [] if at_home else ranges, at_home, efa)
+        ]
+
+    def _warn_of_surprises(self, finding: Finding) -> None:
+        one, config = finding.draft, finding.draft.config
+        self._warn_of_route(finding)
+        if one.name == self._layout.head_type:
+            return
+        if (
+            config.get("InstanceMarketOptions", {}).get("SpotOptions", {}).get("SpotInstanceType")
+            == "persistent"
+        ):
+            self._warn(
+                f"`{one.name}` asks for persistent spot requests. Its workers get one-time requests, because "
+                "EC2 would bring an interrupted worker back beside its replacement."
+            )
+        if "IamInstanceProfile" in config and self._layout.head_has_rays_role:
+            self._warn(
+                f"`{one.name}` has an instance profile, and Ray's default role for the head may not pass it. "
+                "Give the head a profile that allows iam:PassRole."
+            )
+
+    def _warn_of_route(self, finding: Finding) -> None:
+        vpc, groups, ranges = self._head
+        if vpc in (None, finding.vpc):
+            return
+        own, name = self._network.cidrs(finding.vpc), finding.draft.pool.name
+        if overlap(own, ranges):
+            self._warn(
+                f"The pool `{name}` uses {finding.vpc}, whose addresses ({', '.join(own)}) overlap the "
+                "head's. No route can join them: name subnets of a VPC with other addresses."
+            )
+        elif not admits_range(groups, own[0]):
+            self._warn(
+                f"Nodes of the pool `{name}` may be unable to join: the head's security group "
+                f"{groups[0]['GroupId']} does not admit {own[0]}. Allow all traffic from that range."
+            )

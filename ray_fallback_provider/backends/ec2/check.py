@@ -1,0 +1,200 @@
+"""What would stop a pool from launching. Every call here reads, or is a dry run."""
+
+from collections.abc import Iterator, Sequence
+
+from ray_fallback_provider.backends.ec2 import images, keys, node_config
+from ray_fallback_provider.backends.ec2.api import Api, Json
+from ray_fallback_provider.backends.ec2.catalog import quota_group
+from ray_fallback_provider.backends.ec2.errors import is_denied, is_missing
+from ray_fallback_provider.backends.ec2.layout import Layout
+from ray_fallback_provider.backends.ec2.network import admits_itself
+from ray_fallback_provider.backends.ec2.prices import Prices
+from ray_fallback_provider.backends.ec2.requests import run_request
+from ray_fallback_provider.backends.ec2.survey import Finding, Survey
+from ray_fallback_provider.backends.errors import Cause, CloudError
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.errors import ConfigError, Problem
+from ray_fallback_provider.config.pools import Pool
+
+_QUOTAS = "Quotas are not checked"
+_POLICY = "docs/aws.md lists the permissions."
+# Service Quotas' codes for each quota group: on-demand, then spot.
+_QUOTA_CODES = {
+    "Standard": ("L-1216C47A", "L-34B43A08"),
+    "G and VT": ("L-DB2E81BA", "L-3819A6DF"),
+    "P": ("L-417A185B", "L-7212CCBC"),
+    "Inf": ("L-1945791B", "L-B5D1601B"),
+    "Trn": ("L-2C3B7624", "L-6B0D517C"),
+    "DL": ("L-6E869C2A", "L-85EED4F7"),
+    "F": ("L-74FC7D96", "L-88CF9481"),
+    "X": ("L-7295265B", "L-E3A00192"),
+    "HPC": ("L-F7808C92", None),
+    "High Memory": ("L-43DA4232", None),
+}
+
+
+class Check:
+    def __init__(self, api: Api, layout: Layout, pool: Pool) -> None:
+        self._api = api
+        self._layout = layout
+        self._pool = pool
+        self._prices = Prices(api)
+        self._problems: list[Problem] = []
+        self._survey = Survey(api, pool.site, layout, self._problems.append)
+
+    def run(self, node_types: Sequence[str]) -> list[Problem]:
+        try:
+            self._api.insist("describe_instances", MaxResults=5)
+            self._survey.network.discover(self._layout.zones(self._pool.site), None)
+        except CloudError as error:
+            return [self._refused(error)]
+        instance_types = set()
+        for name in node_types:
+            try:
+                draft = self._survey.draft(self._pool, name)
+                instance_types.add(draft.config["InstanceType"])
+                if finding := self._survey.find(draft):
+                    self._problems += self._examine(finding)
+            except ConfigError as error:
+                self._problems += error.problems
+            except CloudError as error:
+                self._problems.append(self._refused(error))
+        if not self._problems:
+            self._problems += self._idle_reservations(instance_types)
+        return list(dict.fromkeys(self._problems))
+
+    def _refused(self, error: CloudError) -> Problem:
+        remedy = "Check the region's name and the network, and try again."
+        if is_denied(error):
+            remedy = f"Allow that action: {_POLICY}"
+        elif error.refusal.verdict.cause is Cause.CONFIG:
+            remedy = "Check that your AWS credentials are set and current, and that the region is enabled."
+        return Problem(self._pool.path, f"EC2 in {self._api.region} says {str(error).rstrip('.')}", remedy)
+
+    def _idle_reservations(self, instance_types: set[str]) -> Iterator[Problem]:
+        path = (*self._pool.path, "reservation_ids")
+        for reservation in self._survey.reservations(self._pool.reservation_ids, path):
+            if reservation["InstanceType"] not in instance_types:
+                message = (
+                    f"{reservation['CapacityReservationId']} holds {reservation['InstanceType']}, "
+                    "which no node type of this pool uses"
+                )
+                yield Problem(path, message, "Add such a node type, or remove the id.")
+
+    def _examine(self, finding: Finding) -> list[Problem]:
+        missing = [*self._image(finding), *self._key(finding)]
+        others = [
+            *self._profile(finding),
+            *self._groups(finding),
+            *self._quota(finding),
+            *self._price(finding),
+        ]
+        return [*(missing or self._launch(finding)), *others]
+
+    def _image(self, finding: Finding) -> Iterator[Problem]:
+        one = finding.draft
+        if images.wants_default(one.config) or images.is_alias(one.config["ImageId"]):
+            return
+        if images.describe(self._api, one.config["ImageId"]) is None:
+            message = f"{self._api.region} has no image {one.config['ImageId']} that this account may use"
+            yield Problem(
+                one.path("ImageId"), message, "An image belongs to one region: name one of that region."
+            )
+
+    def _key(self, finding: Finding) -> Iterator[Problem]:
+        one, private_key = finding.draft, self._layout.config.get("auth", {}).get("ssh_private_key")
+        if private_key is None and self._layout.home:
+            one.config.pop("KeyName", None)  # `ray up` makes a key, and uses it instead
+        elif "KeyName" in one.config:
+            try:
+                self._api.insist("describe_key_pairs", KeyNames=[one.config["KeyName"]])
+            except CloudError as error:
+                if not is_missing(error):
+                    raise
+                message = f"{self._api.region} has no key pair {one.config['KeyName']}"
+                yield Problem(one.path("KeyName"), message, "Name the key pair of `auth.ssh_private_key`.")
+        elif private_key and self._pool.site != self._layout.home:
+            keys.public_key(private_key, self._api.region)
+
+    def _profile(self, finding: Finding) -> Iterator[Problem]:
+        one = finding.draft
+        if "IamInstanceProfile" in one.config and self._layout.head_has_rays_role:
+            message = "Ray's default role for the head may not pass an instance profile to workers"
+            yield Problem(
+                one.path("IamInstanceProfile"), message, "Give the head a profile that allows iam:PassRole."
+            )
+
+    def _groups(self, finding: Finding) -> Iterator[Problem]:
+        one, network = finding.draft, self._survey.network
+        named, path = node_config.named_groups(one.config), one.path("SecurityGroupIds")
+        if not named and network.group_named(network.group_name, finding.vpc) is None:
+            yield from self._dry_run("create_security_group", network.group_request(finding.vpc), finding)
+        if named and node_config.uses_efa(one.config):
+            groups = network.groups(named, path)
+            if not any(
+                admits_itself(g, "IpPermissions") and admits_itself(g, "IpPermissionsEgress") for g in groups
+            ):
+                message = "EFA needs a group that allows all traffic from and to itself, and none here does"
+                yield Problem(path, message, "Add those two rules, or leave the groups out to have one made.")
+
+    def _quota(self, finding: Finding) -> Iterator[Problem]:
+        instance_type = finding.draft.config["InstanceType"]
+        group = quota_group(instance_type)
+        code = _QUOTA_CODES[group][finding.market == "spot"]
+        if code is None or finding.market == "reserved" or self._api.is_off(_QUOTAS):
+            return
+        try:
+            reply = self._api.call(
+                "get_service_quota", self._api.client("service-quotas"), ServiceCode="ec2", QuotaCode=code
+            )
+        except CloudError as error:
+            self._api.turn_off(_QUOTAS, "servicequotas:GetServiceQuota", error)
+            return
+        nodes = max(1, self._layout.config["available_node_types"][finding.draft.name].get("min_workers", 0))
+        limit, each = reply["Quota"]["Value"], finding.facts["VCpuInfo"]["DefaultVCpus"]
+        if limit < each or (limit < nodes * each and len(self._layout.provider.pools or ()) < 2):
+            message = (
+                f"the {finding.market} quota for {group} instances in {self._api.region} is {limit:g} vCPUs, "
+                f"and {nodes} {instance_type} need{'s' if nodes == 1 else ''} {nodes * each}"
+            )
+            yield Problem(self._pool.path, message, f"Ask for more of {code} in Service Quotas.")
+
+    def _price(self, finding: Finding) -> Iterator[Problem]:
+        provider, name = self._layout.provider, finding.draft.config["InstanceType"]
+        stated = name in {*self._pool.prices, *provider.prices}
+        if provider.max_usd_per_hour is None or finding.market == "reserved" or stated:
+            return
+        self._prices.load([name], (), lambda _: None)
+        if name not in self._prices.on_demand:
+            message = f"the spend cap cannot count {name}, whose price in {self._api.region} is unknown"
+            yield Problem(("provider", "max_usd_per_hour"), message, "State it in `provider.prices`.")
+
+    def _launch(self, finding: Finding) -> Iterator[Problem]:
+        one = finding.draft
+        if images.wants_default(one.config):
+            # Only `ray up` learns Ray's default. Any image serves to test the permissions.
+            any_linux = [{"Name": "name", "Values": ["al2023-ami-2023*-x86_64"]}]
+            found = self._api.insist("describe_images", Owners=["amazon"], Filters=any_linux)["Images"]
+            if not found:
+                return
+            one.config["ImageId"] = found[0]["ImageId"]
+        node_config.settle_template(self._api, one)
+        kind = tags.HEAD if one.name == self._layout.head_type else tags.WORKER
+        own_tags = {
+            tags.CLUSTER: self._layout.config["cluster_name"],
+            tags.KIND: kind,
+            tags.NODE_TYPE: one.name,
+        }
+        request = run_request(finding.as_group(False), finding.places[0], own_tags, "check", 1, 1)
+        yield from self._dry_run("run_instances", request, finding)
+
+    def _dry_run(self, operation: str, request: Json, finding: Finding) -> Iterator[Problem]:
+        try:
+            self._api.insist(operation, **{**request, "DryRun": True})
+        except CloudError as error:
+            if is_denied(error):
+                yield self._refused(error)
+            elif error.refusal.code != "DryRunOperation":
+                message = f"the pool `{self._pool.name}` could not launch this: {str(error).rstrip('.')}"
+                path = ("available_node_types", finding.draft.name, "node_config")
+                yield Problem(path, message, "Mend what EC2 names.")

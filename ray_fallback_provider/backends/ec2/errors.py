@@ -1,0 +1,157 @@
+"""What each of EC2's errors means. The code decides, not the status: a stockout is a 500."""
+
+from fnmatch import fnmatchcase
+
+from botocore import exceptions as boto
+
+from ray_fallback_provider.backends.errors import Action, Cause, CloudError, Refusal, Scope, Verdict
+
+_HOUR = 3600.0
+_UNTIL_MENDED = 600.0  # quotas and mistakes change when a person acts
+
+STOCKOUT = Verdict(Action.MOVE_ON, Scope.OFFERING, Cause.STOCKOUT, fewer_may_fit=True)
+INTERRUPTION = Verdict(Action.MOVE_ON, Scope.OFFERING, Cause.INTERRUPTION)
+THROTTLED = Verdict(Action.WAIT)
+UNKNOWN_OUTCOME = Verdict(Action.SETTLE)
+TOKEN_SPENT = Verdict(Action.NEW_TOKEN)
+_EMPTY = Verdict(Action.MOVE_ON, Scope.OFFERING, Cause.STOCKOUT)
+# A quota frees up when our own nodes end, so it is tried again as often as a stockout.
+_QUOTA = Verdict(Action.MOVE_ON, Scope.QUOTA_GROUP, Cause.QUOTA, fewer_may_fit=True)
+_REGION_QUOTA = Verdict(Action.MOVE_ON, Scope.REGION, Cause.QUOTA, _UNTIL_MENDED, fewer_may_fit=True)
+_BAD_OFFERING = Verdict(Action.MOVE_ON, Scope.OFFERING, Cause.CONFIG, _UNTIL_MENDED)
+_BAD_NODE_CONFIG = Verdict(Action.MOVE_ON, Scope.NODE_CONFIG, Cause.CONFIG, _UNTIL_MENDED)
+_BAD_REGION = Verdict(Action.MOVE_ON, Scope.REGION, Cause.CONFIG, _UNTIL_MENDED)
+# These are turned away before EC2 looks at the token, so they settle nothing.
+_NO_CREDENTIALS = Verdict(Action.NOT_SENT, Scope.REGION, Cause.CONFIG, 60)
+_UNREACHABLE = Verdict(Action.NOT_SENT, Scope.REGION, Cause.OUTAGE, 30)
+
+# The first pattern that matches wins.
+_CODES: dict[str, Verdict] = {
+    "InsufficientInstanceCapacity": STOCKOUT,
+    "UnfulfillableCapacity": STOCKOUT,
+    "ReservationCapacityExceeded": STOCKOUT,
+    "SpotMaxPriceTooLow": _EMPTY,
+    "Unsupported": Verdict(Action.MOVE_ON, Scope.OFFERING, Cause.NOT_SOLD, _HOUR),
+    "InsufficientFreeAddressesInSubnet": Verdict(
+        Action.MOVE_ON, Scope.SUBNET, Cause.STOCKOUT, fewer_may_fit=True
+    ),
+    "InsufficientVolumeCapacity": Verdict(Action.MOVE_ON, Scope.ZONE, Cause.STOCKOUT),
+    "Insufficient*Capacity*": STOCKOUT,
+    "VcpuLimitExceeded": _QUOTA,
+    "MaxSpotInstanceCountExceeded": _QUOTA,
+    "InstanceLimitExceeded": _QUOTA,
+    "VolumeLimitExceeded": _REGION_QUOTA,
+    "OptInRequired": _BAD_REGION,
+    "PendingVerification": _BAD_REGION,
+    "Blocked": _BAD_REGION,
+    "RequestLimitExceeded": THROTTLED,
+    "RequestResourceCountExceeded": THROTTLED,
+    "Throttling*": THROTTLED,
+    "InternalError": UNKNOWN_OUTCOME,
+    "InternalFailure": UNKNOWN_OUTCOME,
+    "ServerInternal": UNKNOWN_OUTCOME,
+    "ServiceUnavailable": UNKNOWN_OUTCOME,
+    "Unavailable": UNKNOWN_OUTCOME,
+    "IdempotentParameterMismatch": Verdict(Action.NEW_TOKEN, cause=Cause.CONFIG),
+    "IdempotentInstanceTerminated": TOKEN_SPENT,
+    "InvalidInstanceID.NotFound": THROTTLED,  # a new instance takes a while to be seen
+    "IncorrectInstanceState": THROTTLED,  # it is still starting, or stopping
+    "InvalidSubnetID.NotFound": Verdict(Action.MOVE_ON, Scope.SUBNET, Cause.CONFIG, _UNTIL_MENDED),
+    "InvalidCapacityReservation*": _BAD_OFFERING,
+    "InvalidPlacementGroup.*": _BAD_OFFERING,
+    "InvalidAMIID.*": _BAD_NODE_CONFIG,
+    "InvalidKeyPair.NotFound": _BAD_NODE_CONFIG,
+    "InvalidGroup.NotFound": _BAD_NODE_CONFIG,
+    "AuthFailure.ServiceLinkedRoleCreationNotPermitted": Verdict(
+        Action.MOVE_ON, Scope.MARKET, Cause.CONFIG, _UNTIL_MENDED
+    ),
+    "UnauthorizedOperation": _BAD_NODE_CONFIG,  # a policy may forbid one type or image, and allow the next
+    "AuthFailure": _NO_CREDENTIALS,
+    "RequestExpired": _NO_CREDENTIALS,
+    "ExpiredToken*": _NO_CREDENTIALS,
+    "InvalidClientTokenId": _NO_CREDENTIALS,
+    "SignatureDoesNotMatch": _NO_CREDENTIALS,
+}
+
+# `InvalidParameter*` covers many things, and only its message tells them apart.
+_INVALID_PARAMETERS: dict[str, Verdict] = {
+    # A profile that was just made is not seen for some seconds.
+    "instance profile": Verdict(Action.MOVE_ON, Scope.NODE_CONFIG, Cause.CONFIG, 20),
+    "placement group": _BAD_OFFERING,
+    "capacity reservation": Verdict(Action.MOVE_ON, Scope.OFFERING, Cause.CONFIG),
+    "capacity block": Verdict(Action.MOVE_ON, Scope.OFFERING, Cause.CONFIG),
+}
+
+# Why an instance ended. The other reasons, such as its owner's wish, say nothing about the offering.
+_STATE_REASONS: dict[str, Verdict] = {
+    "Server.InsufficientInstanceCapacity": _EMPTY,
+    "Server.SpotInstanceTermination": INTERRUPTION,
+    "Server.SpotInstanceShutdown": INTERRUPTION,
+    "Server.InternalError": Verdict(Action.NEW_TOKEN, Scope.OFFERING, Cause.OUTAGE, 30),
+    "Client.VolumeLimitExceeded": Verdict(Action.MOVE_ON, Scope.REGION, Cause.QUOTA, _UNTIL_MENDED),
+    "Client.InternalError": _BAD_NODE_CONFIG,
+    "Client.InvalidKMSKey.InvalidState": _BAD_NODE_CONFIG,
+    "Client.InvalidSnapshot.NotFound": _BAD_NODE_CONFIG,
+}
+
+# botocore's own exceptions. Any other may have struck after the request was sent.
+_EXCEPTIONS: tuple[tuple[tuple[type[Exception], ...], Verdict], ...] = (
+    ((boto.EndpointConnectionError, boto.ConnectTimeoutError, boto.ProxyConnectionError), _UNREACHABLE),
+    ((boto.ParamValidationError,), _BAD_NODE_CONFIG),
+    (
+        (
+            boto.NoCredentialsError,
+            boto.PartialCredentialsError,
+            boto.CredentialRetrievalError,
+            boto.TokenRetrievalError,
+            boto.SSOError,
+            boto.ProfileNotFound,
+            boto.ConfigParseError,
+            boto.NoRegionError,
+            boto.InvalidRegionError,
+        ),
+        _NO_CREDENTIALS,
+    ),
+)
+
+
+def verdict_of(code: str, message: str = "", status: int = 400) -> Verdict:
+    if code.startswith("InvalidParameter"):
+        text = message.lower()
+        return next((v for words, v in _INVALID_PARAMETERS.items() if words in text), _BAD_NODE_CONFIG)
+    unlisted = UNKNOWN_OUTCOME if status >= 500 else _BAD_NODE_CONFIG
+    return next((verdict for pattern, verdict in _CODES.items() if fnmatchcase(code, pattern)), unlisted)
+
+
+def classify(error: Exception) -> CloudError:
+    if isinstance(error, boto.ClientError):
+        details = error.response.get("Error", {})
+        code = details.get("Code") or "Unknown"
+        message = (details.get("Message") or "").partition(" Encoded authorization failure message")[0]
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
+        return CloudError(Refusal(verdict_of(code, message, status), code, message))
+    verdict = next((verdict for kinds, verdict in _EXCEPTIONS if isinstance(error, kinds)), UNKNOWN_OUTCOME)
+    return CloudError(Refusal(verdict, type(error).__name__, " ".join(str(error).split())))
+
+
+def end_reason(code: str, message: str) -> Refusal | None:
+    verdict = _STATE_REASONS.get(code)
+    return verdict and Refusal(verdict, code, message.removeprefix(code).lstrip(": "))
+
+
+def is_denied(error: CloudError) -> bool:
+    return error.refusal.code in ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
+
+
+def is_missing(error: CloudError) -> bool:
+    """Whether the call named something that is not in this region."""
+    return any(word in error.refusal.code for word in ("NotFound", "Malformed", ".Unavailable"))
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether EC2 may well take the same call a moment later. A time-out has cost enough already."""
+    return (
+        isinstance(error, CloudError)
+        and error.refusal.verdict.action in (Action.WAIT, Action.SETTLE)
+        and not isinstance(error.__cause__, boto.ReadTimeoutError)
+    )

@@ -1,0 +1,146 @@
+"""Which instances are this cluster's, and what EC2 last said of them."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ray_fallback_provider.backends.base import Instance, State
+from ray_fallback_provider.backends.ec2.api import IDS_PER_FILTER, PAGE_SIZE, Api, Json, batches, where
+from ray_fallback_provider.backends.ec2.errors import THROTTLED, end_reason
+from ray_fallback_provider.backends.errors import CloudError, Refusal
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.models import Market
+from ray_fallback_provider.config.pools import Site
+
+# AWS advises waiting five minutes for a new instance to show. After twice that, absence is proof.
+LAG_SECONDS = 600.0
+_MEMORY_SECONDS = 2 * 3600.0  # longer than EC2 lists a dead instance
+
+_STATES = {
+    "pending": State.PENDING,
+    "running": State.RUNNING,
+    "stopping": State.STOPPED,
+    "stopped": State.STOPPED,
+    "shutting-down": State.GONE,
+    "terminated": State.GONE,
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    instance: Instance
+    seen_at: float
+    stopping: bool
+    spot_request: str | None
+    reservation: str | None  # the one that it targets
+    capacity_block: bool
+
+
+def ec2_tags(rays: Mapping[str, str]) -> list[Json]:
+    """Ray keeps a node's name under `Name`, where the console shows it."""
+    return [{"Key": "Name" if key == tags.NAME else key, "Value": rays[key]} for key in sorted(rays)]
+
+
+def not_seen(ids: Iterable[str]) -> CloudError:
+    return CloudError(
+        Refusal(THROTTLED, "InvalidInstanceID.NotFound", f"EC2 does not show {', '.join(ids)} yet")
+    )
+
+
+class Inventory:
+    def __init__(self, api: Api, site: Site, cluster_name: str) -> None:
+        self._api = api
+        self._site = site
+        self._cluster_name = cluster_name
+        self._lock = threading.Lock()
+        self._records: dict[str, Record] = {}
+        self._missing_since: dict[str, float] = {}
+
+    def list_all(self) -> list[Instance]:
+        described = self._describe(where(f"tag:{tags.CLUSTER}", self._cluster_name))
+        records = [record for record in self.remember(described) if self.owns(record)]
+        with self._lock:
+            oldest = self._api.clock.now() - _MEMORY_SECONDS
+            self._records = {key: r for key, r in self._records.items() if r.seen_at > oldest}
+            self._missing_since = {key: at for key, at in self._missing_since.items() if at > oldest}
+        return [record.instance for record in records]
+
+    def _describe(self, condition: Json) -> list[Json]:
+        params = {"Filters": [condition], "MaxResults": PAGE_SIZE}
+        reservations = self._api.pages("describe_instances", "Reservations", False, **params)
+        return [item for reservation in reservations for item in reservation["Instances"]]
+
+    def fetch(self, ids: Sequence[str]) -> dict[str, Record]:
+        """What EC2 says now, whoever owns them. A filter, unlike `InstanceIds`, forgives an unknown id."""
+        found: dict[str, Record] = {}
+        for batch in batches(list(dict.fromkeys(ids)), IDS_PER_FILTER):
+            found |= {r.instance.id: r for r in self.remember(self._describe(where("instance-id", *batch)))}
+        now = self._api.clock.now()
+        with self._lock:
+            for one in set(ids) - found.keys():
+                self._missing_since.setdefault(one, now)
+                last = self._records.get(one)
+                if last and last.instance.state is State.GONE:
+                    found[one] = last
+                elif now - self._missing_since[one] >= LAG_SECONDS:
+                    found[one] = self._vanished(one, now)
+        return found
+
+    def recall(self, ids: Iterable[str]) -> dict[str, Record]:
+        with self._lock:
+            return {one: self._records[one] for one in ids if one in self._records}
+
+    def recall_or_fetch(self, ids: Sequence[str]) -> dict[str, Record]:
+        known = self.recall(ids)
+        return known | self.fetch([one for one in ids if one not in known])
+
+    def owns(self, record: Record) -> bool:
+        return record.instance.tags.get(tags.CLUSTER) == self._cluster_name
+
+    def remember(self, described: Iterable[Json]) -> list[Record]:
+        now = self._api.clock.now()
+        records = {item["InstanceId"]: self._read(item, now) for item in described}
+        with self._lock:
+            self._records |= records
+            for one in records:
+                self._missing_since.pop(one, None)
+        return list(records.values())
+
+    def _vanished(self, instance_id: str, now: float) -> Record:
+        own = {tags.CLUSTER: self._cluster_name}
+        instance = Instance(instance_id, self._site, "", "on-demand", "", State.GONE, own)
+        return Record(instance, now, False, None, None, False)
+
+    def _read(self, item: Json, now: float) -> Record:
+        own = {
+            tags.NAME if t["Key"] == "Name" else t["Key"]: t.get("Value", "") for t in item.get("Tags", [])
+        }
+        target = item.get("CapacityReservationSpecification", {}).get("CapacityReservationTarget", {})
+        lifecycle = item.get("InstanceLifecycle")
+        market: Market = "on-demand"
+        if lifecycle == "spot":
+            market = "spot"
+        elif lifecycle == "capacity-block" or target or own.get(tags.MARKET) == "reserved":
+            market = "reserved"
+        state, reason = _STATES[item["State"]["Name"]], item.get("StateReason", {})
+        ended = state in (State.GONE, State.STOPPED)
+        instance = Instance(
+            id=item["InstanceId"],
+            site=self._site,
+            zone=item["Placement"]["AvailabilityZone"],
+            market=market,
+            instance_type=item["InstanceType"],
+            state=state,
+            tags=own,
+            internal_ip=item.get("PrivateIpAddress") or None,
+            external_ip=item.get("PublicIpAddress") or None,
+            refusal=end_reason(reason.get("Code", ""), reason.get("Message", "")) if ended else None,
+        )
+        return Record(
+            instance=instance,
+            seen_at=now,
+            stopping=item["State"]["Name"] == "stopping",
+            spot_request=item.get("SpotInstanceRequestId"),
+            reservation=target.get("CapacityReservationId") or item.get("CapacityReservationId"),
+            capacity_block=lifecycle == "capacity-block",
+        )

@@ -1,0 +1,178 @@
+"""Subnets and security groups in one region."""
+
+import ipaddress
+from collections.abc import Sequence
+from typing import Any
+
+from ray_fallback_provider.backends.ec2.api import Api, Json, where
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.errors import ConfigError, KeyPath
+from ray_fallback_provider.config.models import ProviderConfig
+
+_SSH_FROM_ANYWHERE = {
+    "IpProtocol": "tcp",
+    "FromPort": 22,
+    "ToPort": 22,
+    "IpRanges": [{"CidrIp": "0.0.0.0/0"}],
+}
+
+
+class Network:
+    """It remembers what it reads, so it serves one bootstrap or one check."""
+
+    def __init__(self, api: Api, provider: ProviderConfig, cluster_name: str) -> None:
+        self._api = api
+        self._provider = provider
+        self._cluster_name = cluster_name
+        self._answers: dict[str, list[Json]] = {}
+        self.group_name = (provider.security_group or {}).get("GroupName", f"ray-autoscaler-{cluster_name}")
+
+    def _ask(self, operation: str, key: str, *filters: Json) -> list[Json]:
+        question = repr((operation, filters))
+        if question not in self._answers:
+            self._answers[question] = list(self._api.pages(operation, key, Filters=list(filters)))
+        return self._answers[question]
+
+    def _subnets(self, zones: Sequence[str], *filters: Json) -> list[Json]:
+        in_zones = [where("availability-zone", *zones)] if zones else []
+        return self._ask("describe_subnets", "Subnets", *filters, *in_zones)
+
+    def subnets(self, ids: Sequence[str], zones: Sequence[str], path: KeyPath) -> list[Json]:
+        """In the order of `ids`. They are looked for in `zones` first, and then in the whole region."""
+        found = {s["SubnetId"]: s for s in self._subnets(zones, where("subnet-id", *ids))}
+        if len(found) < len(set(ids)):
+            found = {s["SubnetId"]: s for s in self._subnets((), where("subnet-id", *ids))}
+        if missing := [one for one in ids if one not in found]:
+            raise ConfigError.at(
+                path, f"{self._api.region} has no subnet {', '.join(missing)}", "Name subnets of that region."
+            )
+        return [found[one] for one in ids]
+
+    def discover(self, zones: Sequence[str], vpc: str | None) -> list[Json]:
+        """The subnets that Ray's own provider would use, all in one VPC: `vpc`, or else the default one."""
+        usable = [
+            subnet
+            for subnet in self._subnets(zones)
+            if subnet["State"] == "available"
+            and (self._provider.use_internal_ips or subnet.get("MapPublicIpOnLaunch"))
+            and not subnet.get("Ipv6Native")
+            and vpc in (None, subnet["VpcId"])
+        ]
+        usable.sort(key=lambda subnet: (not subnet.get("DefaultForAz"), subnet["VpcId"], subnet["SubnetId"]))
+        return [subnet for subnet in usable if subnet["VpcId"] == usable[0]["VpcId"]]
+
+    def groups(self, ids: Sequence[str], path: KeyPath) -> list[Json]:
+        found = self._ask("describe_security_groups", "SecurityGroups", where("group-id", *ids))
+        if missing := sorted(set(ids) - {group["GroupId"] for group in found}):
+            raise ConfigError.at(
+                path,
+                f"{self._api.region} has no security group {', '.join(missing)}",
+                "Name groups of that region, or leave them out to have one made.",
+            )
+        return found
+
+    def group_named(self, name: str, vpc: str) -> Json | None:
+        filters = [where("vpc-id", vpc), where("group-name", name)]
+        return next(self._api.pages("describe_security_groups", "SecurityGroups", Filters=filters), None)
+
+    def cidrs(self, vpc: str) -> list[str]:
+        (found,) = self._ask("describe_vpcs", "Vpcs", where("vpc-id", vpc))
+        return [block["CidrBlock"] for block in found.get("CidrBlockAssociationSet") or [found]]
+
+    def own_group(
+        self, vpc: str, peers: Sequence[str], ranges: Sequence[str], at_home: bool, efa: bool
+    ) -> str:
+        """The cluster's group in this VPC, made as Ray's own provider makes it, if it is not there yet.
+
+        It also admits the `peers` groups and the address `ranges`. Only at home is SSH open to all.
+        """
+        question = repr(("own group", vpc, efa))
+        if question not in self._answers:
+            group = self.group_named(self.group_name, vpc) or self._create_group(vpc)
+            group_id = group["GroupId"]
+            # One that has rules may have been narrowed by its owner.
+            if not group.get("IpPermissions"):
+                rules = [_everything_from([group_id, *peers], ranges), *self._users_rules(at_home)]
+                self._authorize("ingress", group_id, [*rules, *([_SSH_FROM_ANYWHERE] if at_home else [])])
+            if efa and not admits_itself(group, "IpPermissionsEgress"):
+                self._authorize("egress", group_id, [_everything_from([group_id], ())])
+            self._answers[question] = [group]
+        return self._answers[question][0]["GroupId"]
+
+    def _users_rules(self, at_home: bool) -> list[Json]:
+        """Away from home, only their address ranges mean anything."""
+        rules = (self._provider.security_group or {}).get("IpPermissions", [])
+        if at_home:
+            return rules
+        local = ("UserIdGroupPairs", "PrefixListIds")
+        portable = (rule for rule in rules if rule.get("IpRanges") or rule.get("Ipv6Ranges"))
+        return [{key: value for key, value in rule.items() if key not in local} for rule in portable]
+
+    def group_request(self, vpc: str) -> Json:
+        own_tags = [
+            {"Key": "ray-autoscaler", "Value": "true"},
+            {"Key": tags.CLUSTER, "Value": self._cluster_name},
+        ]
+        return {
+            "GroupName": self.group_name,
+            "Description": "Nodes of one Ray cluster",
+            "VpcId": vpc,
+            "TagSpecifications": [{"ResourceType": "security-group", "Tags": own_tags}],
+        }
+
+    def _create_group(self, vpc: str) -> Json:
+        try:
+            return self._api.insist("create_security_group", **self.group_request(vpc))
+        except CloudError as error:
+            made = error.refusal.code == "InvalidGroup.Duplicate" and self.group_named(self.group_name, vpc)
+            if not made:
+                raise
+            return made
+
+    def _authorize(self, direction: str, group_id: str, rules: list[Json]) -> None:
+        # One by one, so that a rule that the user repeats does not take the others with it.
+        for rule in rules:
+            self._allow(f"authorize_security_group_{direction}", group_id, rule)
+
+    def _allow(self, operation: str, group_id: str, rule: Json, tries: int = 4) -> None:
+        try:
+            self._api.insist(operation, GroupId=group_id, IpPermissions=[rule])
+        except CloudError as error:
+            if error.refusal.code == "InvalidGroup.NotFound" and tries > 1:  # too new to be seen
+                self._api.clock.sleep(1)
+                self._allow(operation, group_id, rule, tries - 1)
+            elif error.refusal.code != "InvalidPermission.Duplicate":
+                raise
+
+
+def _everything_from(groups: Sequence[str], ranges: Sequence[str]) -> Json:
+    rule: dict[str, Any] = {
+        "IpProtocol": "-1",
+        "UserIdGroupPairs": [{"GroupId": g} for g in sorted(set(groups))],
+    }
+    return {**rule, "IpRanges": [{"CidrIp": block} for block in ranges]} if ranges else rule
+
+
+def admits_itself(group: Json, direction: str) -> bool:
+    return any(
+        rule["IpProtocol"] == "-1" and pair.get("GroupId") == group["GroupId"]
+        for rule in group.get(direction, [])
+        for pair in rule.get("UserIdGroupPairs", [])
+    )
+
+
+def overlap(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    return any(ipaddress.ip_network(a).overlaps(ipaddress.ip_network(b)) for a in ours for b in theirs)
+
+
+def admits_range(groups: Sequence[Json], block: str) -> bool:
+    """Whether some rule opens more than one port to these addresses. Ray needs many."""
+    wanted = ipaddress.IPv4Network(block)
+    return any(
+        (rule["IpProtocol"] == "-1" or rule.get("FromPort") != rule.get("ToPort"))
+        and wanted.subnet_of(ipaddress.IPv4Network(allowed["CidrIp"], strict=False))
+        for group in groups
+        for rule in group.get("IpPermissions", [])
+        for allowed in rule.get("IpRanges", [])
+    )

@@ -1,0 +1,116 @@
+"""Finds what EC2 is about to take away: interrupted spot instances, and Capacity Blocks near their end."""
+
+from collections.abc import Sequence
+
+from ray_fallback_provider.backends.base import Instance, Notice
+from ray_fallback_provider.backends.ec2.api import IDS_PER_FILTER, PAGE_SIZE, Api, Json, where
+from ray_fallback_provider.backends.ec2.errors import INTERRUPTION, is_denied, is_missing
+from ray_fallback_provider.backends.ec2.inventory import Inventory
+from ray_fallback_provider.backends.errors import Action, Cause, CloudError, Refusal, Scope, Verdict
+
+SPOT_NOTICE_SECONDS = 120.0
+BLOCK_CLEARED_SECONDS = 1800.0  # EC2 starts terminating this long before a block ends
+BLOCK_NOTICE_SECONDS = 600.0  # time for a replacement to boot, and for work to move
+_BLOCK_RECHECK_SECONDS = 60.0  # a block can be extended
+
+_SPOT = "Spot interruptions go unnoticed"
+_BLOCKS = "Nodes are not drained before a Capacity Block ends"
+# A reclaim for capacity skips the `marked-for` codes, while the instance still runs.
+_INTERRUPTED = (
+    "marked-for-termination",
+    "marked-for-stop",
+    "marked-for-stop-by-experiment",
+    "instance-terminated-no-capacity",
+    "instance-terminated-by-price",
+    "instance-terminated-by-experiment",
+    "instance-terminated-by-service",
+    "instance-stopped-no-capacity",
+    "instance-stopped-by-price",
+)
+# Not MOVE_ON: when we turn a launch away ourselves, an earlier try with its token may have gone through.
+_BLOCK_OVER = Verdict(Action.NOT_SENT, Scope.OFFERING, Cause.INTERRUPTION, BLOCK_NOTICE_SECONDS)
+
+
+class Watcher:
+    def __init__(self, api: Api, inventory: Inventory) -> None:
+        self._api = api
+        self._inventory = inventory
+        self._blocks: dict[str, tuple[float, Json]] = {}  # by id: when it was read, and the reservation
+
+    def notices(self, instances: Sequence[Instance]) -> list[Notice]:
+        live = [instance for instance in instances if instance.live]
+        spot = [instance.id for instance in live if instance.market == "spot"]
+        return [*self._spot_notices(spot), *self._block_notices(live)]
+
+    def _spot_notices(self, ids: list[str]) -> list[Notice]:
+        if not ids or self._api.is_off(_SPOT):
+            return []
+        # Past what a filter holds, ask for the whole account's: the number of calls must not grow.
+        filters = [where("status-code", *_INTERRUPTED)]
+        filters += [where("instance-id", *ids)] if len(ids) <= IDS_PER_FILTER else []
+        try:
+            requests = list(
+                self._api.pages(
+                    "describe_spot_instance_requests",
+                    "SpotInstanceRequests",
+                    False,
+                    Filters=filters,
+                    MaxResults=PAGE_SIZE,
+                )
+            )
+        except CloudError as error:
+            if not is_denied(error):
+                raise
+            self._api.turn_off(_SPOT, "ec2:DescribeSpotInstanceRequests", error)
+            return []
+        ours = set(ids)
+        return [
+            Notice(
+                request["InstanceId"],
+                request["Status"]["UpdateTime"].timestamp() + SPOT_NOTICE_SECONDS,
+                Refusal(INTERRUPTION, request["Status"]["Code"], "EC2 is taking this spot instance back"),
+            )
+            for request in requests
+            if request.get("InstanceId") in ours
+        ]
+
+    def _block_notices(self, instances: list[Instance]) -> list[Notice]:
+        notices = []
+        for record in self._inventory.recall(i.id for i in instances if i.market == "reserved").values():
+            if record.capacity_block and record.reservation:
+                deadline = self._closing_at(record.reservation)
+                if deadline is not None:
+                    notices.append(Notice(record.instance.id, deadline, _block_over(record.reservation)))
+        return notices
+
+    def refuse_closing_block(self, reservation_id: str) -> None:
+        """EC2 would still launch into a block that we are draining."""
+        if self._closing_at(reservation_id) is not None:
+            raise CloudError(_block_over(reservation_id))
+
+    def _closing_at(self, reservation_id: str) -> float | None:
+        """When EC2 will clear the block, if that is near."""
+        end = self._block(reservation_id).get("EndDate")
+        deadline = end and end.timestamp() - BLOCK_CLEARED_SECONDS
+        return deadline if deadline and deadline - self._api.clock.now() <= BLOCK_NOTICE_SECONDS else None
+
+    def _block(self, reservation_id: str) -> Json:
+        """The last that is known of it: a failed call must not hide an end that we have seen."""
+        now = self._api.clock.now()
+        read_at, block = self._blocks.get(reservation_id, (float("-inf"), {}))
+        if now - read_at < _BLOCK_RECHECK_SECONDS or self._api.is_off(_BLOCKS):
+            return block
+        try:
+            reply = self._api.call("describe_capacity_reservations", CapacityReservationIds=[reservation_id])
+            block = next(iter(reply["CapacityReservations"]), block)
+        except CloudError as error:
+            if is_denied(error):
+                self._api.turn_off(_BLOCKS, "ec2:DescribeCapacityReservations", error)
+            elif not is_missing(error):
+                return block
+        self._blocks[reservation_id] = now, block
+        return block
+
+
+def _block_over(reservation_id: str) -> Refusal:
+    return Refusal(_BLOCK_OVER, "CapacityBlockEnding", f"the Capacity Block {reservation_id} is at its end")

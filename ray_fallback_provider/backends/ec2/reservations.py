@@ -1,0 +1,68 @@
+"""Capacity reservations, Capacity Blocks and cluster placement groups, as places to launch in."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+
+from ray_fallback_provider.backends.ec2.api import Api, Json, where
+from ray_fallback_provider.backends.ec2.errors import is_missing
+from ray_fallback_provider.backends.ec2.requests import CAPACITY_BLOCK, RESERVATIONS_GROUP
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.bootstrapped import Place
+
+_OVER = ("expired", "cancelled", "failed", "payment-failed", "unsupported")
+
+
+def read_reservations(api: Api, ids: Sequence[str], skip: Callable[[str], None]) -> list[Json]:
+    """One by one: a block that has ended and gone must not cost the user the others."""
+    usable = []
+    for one in dict.fromkeys(ids):
+        try:
+            found = api.insist("describe_capacity_reservations", CapacityReservationIds=[one])
+        except CloudError as error:
+            if not is_missing(error):
+                raise
+            found = {}
+        reservation = next(iter(found.get("CapacityReservations", [])), None)
+        if reservation is None:
+            skip(f"{api.region} has no reservation {one}")
+        elif reservation["State"] in _OVER:
+            skip(f"the reservation {one} is {reservation['State']}")
+        else:
+            usable.append(reservation)
+    return usable
+
+
+def reserved_place(reservation: Json, subnet: str) -> Place:
+    settings: Json = {}
+    if reservation.get("ReservationType") == "capacity-block":
+        settings[CAPACITY_BLOCK] = True
+    if group := reservation.get("PlacementGroupArn"):
+        settings[RESERVATIONS_GROUP] = group.partition(":placement-group/")[2]
+    return Place(
+        zone=reservation["AvailabilityZone"],
+        subnet=subnet,
+        stock_id=reservation["CapacityReservationId"],
+        settings=settings,
+    )
+
+
+def placement_group(api: Api, cluster_name: str, zone: str) -> str:
+    """A cluster placement group lives in one zone. It costs nothing, and stays for the next `ray up`."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]", "-", cluster_name)[:200]
+    if plain != cluster_name:
+        plain += "-" + hashlib.sha256(cluster_name.encode()).hexdigest()[:8]
+    name = f"ray-{plain}-{zone}"
+    if not api.insist("describe_placement_groups", Filters=[where("group-name", name)])["PlacementGroups"]:
+        own_tags = [
+            {"ResourceType": "placement-group", "Tags": [{"Key": tags.CLUSTER, "Value": cluster_name}]}
+        ]
+        try:
+            api.insist(
+                "create_placement_group", GroupName=name, Strategy="cluster", TagSpecifications=own_tags
+            )
+        except CloudError as error:
+            if error.refusal.code != "InvalidPlacementGroup.Duplicate":
+                raise
+    return name

@@ -1,0 +1,99 @@
+"""Launches new instances, and starts stopped ones."""
+
+import threading
+from contextlib import suppress
+from dataclasses import replace
+
+from ray_fallback_provider.backends.base import Instance, LaunchRequest, State
+from ray_fallback_provider.backends.ec2.api import Api
+from ray_fallback_provider.backends.ec2.errors import THROTTLED, TOKEN_SPENT
+from ray_fallback_provider.backends.ec2.inventory import Inventory, Record
+from ray_fallback_provider.backends.ec2.requests import instance_tags, reservation_target, run_request
+from ray_fallback_provider.backends.errors import Action, CloudError, Refusal
+from ray_fallback_provider.backends.pacing import Bucket
+from ray_fallback_provider.config import tags
+
+
+class Starter:
+    def __init__(self, api: Api, inventory: Inventory) -> None:
+        self._api = api
+        self._inventory = inventory
+        # EC2 also meters the instances that it launches. Each launch waits for those before it,
+        # so that neither a refusal nor a reply is held up.
+        self._instances = Bucket(1000, 2, api.clock)
+        self._unpaid = 0
+        self._lock = threading.Lock()
+
+    def launch(self, request: LaunchRequest) -> list[Instance]:
+        with self._lock:
+            unpaid, self._unpaid = self._unpaid, 0
+        self._instances.take(unpaid)
+        offering, least = request.offering, request.count if request.whole else 1
+        params = run_request(
+            offering.group, offering.place, request.tags, request.token, least, request.count
+        )
+        described = self._api.call("run_instances", **params)["Instances"]
+        with self._lock:
+            self._unpaid += len(described)
+        # The reply can come before the tags have been attached.
+        sent = params["TagSpecifications"][0]["Tags"]
+        records = self._inventory.remember({**item, "Tags": item.get("Tags") or sent} for item in described)
+        instances = [record.instance for record in records]
+        if not any(instance.live for instance in instances):
+            raise CloudError(Refusal(TOKEN_SPENT, "IdempotentInstanceTerminated", "its instances have ended"))
+        return instances
+
+    def restart(self, request: LaunchRequest) -> list[Instance]:
+        """StartInstances takes no token, so the claim's tag goes on first and serves as one."""
+        records = self._restartable(request)
+        stopped = [record for record in records if not record.instance.live]
+        if stopped:
+            ids = [record.instance.id for record in stopped]
+            new_tags = instance_tags(request.offering.group.node_config, request.tags)
+            self._api.call("create_tags", Resources=ids, Tags=new_tags)
+            self._retarget(stopped, request.offering.place.stock_id)
+            try:
+                self._api.call("start_instances", InstanceIds=ids)
+            except CloudError as error:
+                if error.refusal.verdict.action is not Action.MOVE_ON or len(records) == 1:
+                    raise
+                return self._salvage(request, error)
+        return [_as_started(record.instance, request) for record in records]
+
+    def _restartable(self, request: LaunchRequest) -> list[Record]:
+        found = self._inventory.fetch(request.restart)
+        for one in request.restart:
+            record = found.get(one)
+            if record is None or not self._inventory.owns(record) or record.instance.state is State.GONE:
+                raise CloudError(Refusal(TOKEN_SPENT, "InstanceGone", f"{one} is no longer there to start"))
+            if record.instance.live and record.instance.tags.get(tags.CLAIM) != request.tags.get(tags.CLAIM):
+                raise CloudError(Refusal(TOKEN_SPENT, "InstanceInUse", f"{one} has been started by another"))
+            if record.stopping:
+                raise CloudError(Refusal(THROTTLED, "IncorrectInstanceState", f"{one} is still stopping"))
+        return [found[one] for one in request.restart]
+
+    def _retarget(self, stopped: list[Record], reservation: str) -> None:
+        for record in stopped:
+            if reservation and record.reservation != reservation:
+                self._api.call(
+                    "modify_instance_capacity_reservation_attributes",
+                    InstanceId=record.instance.id,
+                    CapacityReservationSpecification=reservation_target(reservation),
+                )
+
+    def _salvage(self, request: LaunchRequest, refused: CloudError) -> list[Instance]:
+        """EC2 does not promise that a refused start has started none."""
+        started = []
+        with suppress(CloudError):
+            started = [r.instance for r in self._inventory.fetch(request.restart).values() if r.instance.live]
+        if not started:
+            raise refused
+        if request.whole and len(started) < request.count:
+            raise CloudError(replace(refused.refusal, verdict=TOKEN_SPENT))
+        return started
+
+
+def _as_started(instance: Instance, request: LaunchRequest) -> Instance:
+    if instance.live:
+        return instance
+    return replace(instance, state=State.PENDING, tags={**instance.tags, **request.tags}, refusal=None)

@@ -1,0 +1,88 @@
+"""Has Ray's own AWS bootstrap prepare the head, so that a head that Ray's provider started is still current.
+
+Ray replaces a head whose node_config or `auth` has changed in any way.
+"""
+
+import copy
+from collections.abc import Sequence
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from ray_fallback_provider.backends.base import BootstrapContext
+from ray_fallback_provider.backends.ec2.api import Json
+from ray_fallback_provider.backends.ec2.errors import classify
+from ray_fallback_provider.backends.ec2.node_config import named_groups, subnet_key
+from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.pools import cloud_of
+
+_STOCK_KEYS = {"use_internal_ips", "security_group", "key_pair", "aws_credentials", "cloudwatch"}
+_NETWORK_KEYS = ("SubnetIds", "SecurityGroupIds")
+_WITNESS = "(the workers' network)"
+
+
+def bootstrap_head(
+    context: BootstrapContext, provider: ProviderConfig, zones: Sequence[str], group_in_vpc: str | None
+) -> set[str]:
+    """Returns the network keys that Ray chose for the head, which the user therefore did not.
+
+    Ray sees only the head, since it would refuse workers that are meant for other zones or regions.
+    It puts the head in the VPC that other node types use, so one with `group_in_vpc` stands in for them.
+    """
+    config, head_type = context.config, context.config["head_node_type"]
+    written = config["available_node_types"][head_type]["node_config"]
+    shown, held_back = _as_stock_takes_it(written)
+    node_types = {head_type: {"node_config": shown}}
+    if group_in_vpc:
+        witness = {"SecurityGroupIds": [group_in_vpc], "UserData": "", "ImageId": "ami-unused"}
+        node_types[_WITNESS] = {"node_config": witness}
+    section = {"region": context.home.region, **provider.model_dump(include=_STOCK_KEYS, exclude_none=True)}
+    if zones:
+        section["availability_zone"] = ",".join(zones)
+    had_key = "ssh_private_key" in config["auth"]
+    result = _run(context, section, config["auth"], node_types)
+    head = {**result["available_node_types"][head_type]["node_config"], **held_back}
+    config["available_node_types"][head_type]["node_config"] = head
+    config["auth"], config["head_node"] = result["auth"], result["head_node"]
+    for node_type in () if had_key else config["available_node_types"].values():
+        if cloud_of(node_type["node_config"]) == "aws":
+            node_type["node_config"] = {**node_type["node_config"], "KeyName": head["KeyName"]}
+    return {key for key in _NETWORK_KEYS if key not in written}
+
+
+def _as_stock_takes_it(written: Json) -> tuple[Json, Json]:
+    """Ray refuses interfaces that lack a subnet or groups, and the keys that it added beside them itself."""
+    shown = copy.deepcopy(written)
+    interfaces = shown.get("NetworkInterfaces")
+    if not interfaces:
+        return shown, {}
+    if all(one.get("SubnetId") and one.get("Groups") for one in interfaces):
+        return {key: value for key, value in shown.items() if key not in _NETWORK_KEYS}, {}
+    if subnet_key(shown) == "NetworkInterfaces":
+        shown["SubnetIds"] = [one["SubnetId"] for one in interfaces if one.get("SubnetId")]
+    if groups := named_groups(shown):
+        shown["SecurityGroupIds"] = groups
+    return shown, {"NetworkInterfaces": shown.pop("NetworkInterfaces")}
+
+
+def default_image(
+    context: BootstrapContext, provider: ProviderConfig, region: str, subnet: str, group: str
+) -> str:
+    """Ray's image for this region. With everything else given, its bootstrap creates nothing."""
+    complete = {"SubnetIds": [subnet], "SecurityGroupIds": [group], "IamInstanceProfile": {}, "UserData": ""}
+    section = {"region": region, "use_internal_ips": True, "aws_credentials": provider.aws_credentials or {}}
+    result = _run(context, section, {"ssh_private_key": ""}, {"worker": {"node_config": complete}})
+    return result["available_node_types"]["worker"]["node_config"]["ImageId"]
+
+
+def _run(context: BootstrapContext, section: Json, auth: Json, node_types: Json) -> Json:
+    config = {
+        "cluster_name": context.config["cluster_name"],
+        "provider": {"type": "aws", **section},
+        "auth": auth,
+        "head_node_type": next(iter(node_types)),
+        "available_node_types": node_types,
+    }
+    try:
+        return context.stock_aws(config)
+    except (BotoCoreError, ClientError) as error:
+        raise classify(error) from error

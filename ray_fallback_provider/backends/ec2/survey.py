@@ -1,0 +1,230 @@
+"""Works out where a node type can run in a pool. It only reads, so bootstrapping and `check` share it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from botocore.validate import ParamValidator
+
+from ray_fallback_provider.backends.ec2 import images, node_config
+from ray_fallback_provider.backends.ec2.api import Api, Json
+from ray_fallback_provider.backends.ec2.catalog import Catalog, quota_group, resources_of
+from ray_fallback_provider.backends.ec2.layout import Layout
+from ray_fallback_provider.backends.ec2.network import Network
+from ray_fallback_provider.backends.ec2.node_config import Draft, named_groups, named_subnets, subnet_key
+from ray_fallback_provider.backends.ec2.reservations import read_reservations, reserved_place
+from ray_fallback_provider.config import labels
+from ray_fallback_provider.config.bootstrapped import OfferingGroup, Place
+from ray_fallback_provider.config.errors import ConfigError, KeyPath, Problem
+from ray_fallback_provider.config.models import Market
+from ray_fallback_provider.config.pools import Pool, Site
+
+_MARKETS: dict[str, Market] = {"spot": "spot", "on-demand": "on-demand", "reserved": "reserved"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    draft: Draft
+    market: Market
+    places: list[Place]
+    vpc: str
+    facts: Json
+
+    def as_group(self, is_head: bool) -> OfferingGroup:
+        config, pool = self.draft.config, self.draft.pool
+        in_group = any(key in config.get("Placement", {}) for key in ("GroupName", "GroupId"))
+        return OfferingGroup(
+            pool=pool.name,
+            node_type=self.draft.name,
+            instance_type=config["InstanceType"],
+            market=self.market,
+            places=tuple(self.places),
+            resources=resources_of(self.facts, is_head),
+            node_config=config,
+            quota_group=quota_group(config["InstanceType"]),
+            one_zone=bool(pool.placement_group or in_group or node_config.uses_efa(config)),
+        )
+
+
+class Survey:
+    """`note` hears of what is left out without being fatal, such as a type that no allowed zone sells."""
+
+    def __init__(self, api: Api, site: Site, layout: Layout, note: Callable[[Problem], None]) -> None:
+        self.api = api
+        self.site = site
+        self.layout = layout
+        self.network = Network(api, layout.provider, layout.config["cluster_name"])
+        self.catalog = Catalog(api)
+        self.note = note
+        self._reservations: dict[tuple[str, ...], list[Json]] = {}
+
+    def draft(self, pool: Pool, name: str, not_the_users: Collection[str] = ()) -> Draft:
+        own = {key: value for key, value in self.layout.node_config(name).items() if key not in not_the_users}
+        one = node_config.draft(self.api, pool, name, own, self.layout.origin(name, self.site).region)
+        self._validate(one)
+        return one
+
+    def _validate(self, one: Draft) -> None:
+        """Against EC2's service model, so that a misspelt key stops `ray up` and not a launch at night."""
+        shape = self.api.client().meta.service_model.operation_model("RunInstances").input_shape
+        problems = []
+        for key, value in one.config.items():
+            if key in ("SubnetIds", "LaunchTemplate") or value == one.template.get(key):
+                continue
+            found = ParamValidator().validate({"MinCount": 1, "MaxCount": 1, key: value}, shape)
+            if found.has_errors():
+                # The rest of the report would repeat the value, which may be a secret.
+                fault = found.generate_report().partition(", must be one of")[0].partition(", value:")[0]
+                remedy = "The keys of a node_config are those of EC2's RunInstances."
+                problems.append(Problem(one.path(key), f"EC2 would refuse this ({fault})", remedy))
+        if "InstanceType" not in one.config:
+            remedy = "Set it here or in the launch template."
+            problems.append(Problem(one.path("InstanceType"), "no instance type is given", remedy))
+        if problems:
+            raise ConfigError(problems)
+
+    def find(self, one: Draft) -> Finding | None:
+        """Fits `one.config` to its market and region. None if the node type cannot run in this pool."""
+        config = one.config
+        market = self._market(one)
+        ids = self._reservation_ids(one, market)
+        node_config.set_market(config, market)
+        subnets = self._subnets(one)
+        facts = self.catalog.facts(config["InstanceType"]) if subnets else None
+        places = self._reserved(one, ids, subnets) if ids else self._sold(one, subnets)
+        if not places or not facts:
+            return None
+        foreign_image = one.origin != self.site.region and "ImageId" not in one.pool.node_config
+        foreign_image = foreign_image and "LaunchTemplate" not in one.pool.node_config
+        if foreign_image and not images.wants_default(config) and not images.is_alias(config["ImageId"]):
+            config["ImageId"] = images.counterpart(self.api, one)
+        return Finding(one, market, places, subnets[0]["VpcId"], facts)
+
+    def _market(self, one: Draft) -> Market:
+        own = node_config.own_market(one.config)
+        if one.name == self.layout.head_type and own == "reserved" and one.pool.market == "on-demand":
+            return own
+        label = self.layout.config["available_node_types"][one.name].get("labels", {}).get(labels.MARKET)
+        return one.pool.market or own or _MARKETS.get(label, "on-demand")
+
+    def _reservation_ids(self, one: Draft, market: Market) -> tuple[str, ...]:
+        if market != "reserved":
+            return ()
+        own = node_config.own_reservation(one.config)
+        ids = one.pool.reservation_ids or ((own,) if own else ())
+        if not ids and node_config.own_market(one.config) != "reserved":
+            message = f"`{one.name}` is to run in a reservation, but none is named"
+            raise ConfigError.at(
+                (*one.pool.path, "reservation_ids"), message, "List their ids, as in [cr-0abc]."
+            )
+        return ids
+
+    def _subnets(self, one: Draft) -> list[Json]:
+        """In the order of the pool's zones."""
+        zones, config = list(one.pool.zones), one.config
+        pinned = config.get("Placement", {}).get("AvailabilityZone")
+        if pinned and zones and pinned not in zones:
+            return self._elsewhere(one, "Placement", {pinned})
+        zones = [pinned] if pinned else zones
+        group_path = one.path("SecurityGroupIds")
+        groups = self.network.groups(named_groups(config), group_path) if named_groups(config) else []
+        subnets = self._named(one, zones) if named_subnets(config) else self._discovered(one, zones, groups)
+        if subnets and len(vpcs := {part["VpcId"] for part in (*subnets, *groups)}) > 1:
+            message = (
+                f"the subnets and groups of `{one.name}` are in several VPCs ({', '.join(sorted(vpcs))})"
+            )
+            raise ConfigError.at(
+                one.path(subnet_key(config)), message, "Give each VPC a pool with its own groups."
+            )
+        return (
+            sorted(subnets, key=lambda subnet: zones.index(subnet["AvailabilityZone"])) if zones else subnets
+        )
+
+    def _named(self, one: Draft, zones: list[str]) -> list[Json]:
+        key = subnet_key(one.config)
+        likely = (
+            zones
+            if key in one.pool.node_config or zones != list(one.pool.zones)
+            else self.layout.zones(self.site)
+        )
+        named = self.network.subnets(named_subnets(one.config), likely, one.path(key))
+        allowed = [subnet for subnet in named if not zones or subnet["AvailabilityZone"] in zones]
+        return allowed or self._elsewhere(one, key, {subnet["AvailabilityZone"] for subnet in named})
+
+    def _elsewhere(self, one: Draft, key: str, zones: set[str]) -> list[Json]:
+        """The node type is tied to zones outside this pool: a mistake, unless another pool has them."""
+        own = self.layout.node_config(one.name)
+        pools = [pool for pool in self.layout.pools(self.site) if pool.admits(one.name, own)]
+        served = any(not pool.zones or zones & set(pool.zones) for pool in pools)
+        spared = one.name == self.layout.head_type and key == "SubnetIds"  # Ray has checked those
+        if key in one.pool.node_config or not (served or spared):
+            raise ConfigError.at(
+                one.path(key),
+                f"this ties `{one.name}` to {', '.join(sorted(zones))}, but the pool `{one.pool.name}` "
+                f"allows only {', '.join(one.pool.zones)}",
+                "Change it, or allow that zone.",
+            )
+        return []
+
+    def _discovered(self, one: Draft, zones: list[str], groups: list[Json]) -> list[Json]:
+        vpc = groups[0]["VpcId"] if groups else None
+        if vpc is None and self.site == self.layout.home:
+            vpc = self.layout.home_vpc(self.api, self.network)
+        subnets = self.network.discover(zones, vpc)
+        remedy = (
+            "Check the zone's name, or name subnets in `SubnetIds`. Those that give no public address "
+            "are found only with `use_internal_ips: true`."
+        )
+        bare = [zone for zone in zones if all(subnet["AvailabilityZone"] != zone for subnet in subnets)]
+        message = f"{', '.join(bare) or self.site.region} has no usable subnet{f' in {vpc}' if vpc else ''}"
+        if not subnets:
+            raise ConfigError.at(one.pool.path, message, remedy)
+        if bare:
+            self.note(Problem(one.pool.path, message, remedy))
+        return sorted(subnets, key=lambda subnet: subnet["AvailabilityZone"])
+
+    def _sold(self, one: Draft, subnets: Sequence[Json]) -> list[Place]:
+        if not subnets:
+            return []
+        instance_type = one.config["InstanceType"]
+        selling = self.catalog.zones_selling(instance_type)
+        places = [
+            Place(zone=subnet["AvailabilityZone"], subnet=subnet["SubnetId"])
+            for subnet in subnets
+            if subnet["AvailabilityZone"] in selling
+        ]
+        if not places:
+            message = f"no zone of the pool `{one.pool.name}` sells {instance_type}"
+            remedy = f"It is sold in {', '.join(sorted(selling))}."
+            if not selling:
+                remedy = (
+                    f"No zone of {self.site.region} does: check its name, or add a pool in another region."
+                )
+            self.note(
+                Problem(("available_node_types", one.name, "node_config", "InstanceType"), message, remedy)
+            )
+        return places
+
+    def _reserved(self, one: Draft, ids: tuple[str, ...], subnets: Sequence[Json]) -> list[Place]:
+        path: KeyPath = (*one.pool.path, "reservation_ids")
+        if not one.pool.reservation_ids:
+            path = one.path("CapacityReservationSpecification")
+        places = []
+        for reservation in self.reservations(ids, path):
+            zone = reservation["AvailabilityZone"]
+            if reservation["InstanceType"] != one.config["InstanceType"]:
+                continue
+            if subnet := next((s["SubnetId"] for s in subnets if s["AvailabilityZone"] == zone), None):
+                places.append(reserved_place(reservation, subnet))
+            else:
+                message = (
+                    f"{reservation['CapacityReservationId']} is in {zone}, where `{one.name}` may not run"
+                )
+                self.note(Problem(path, message, "Add that zone to the pool, with a subnet."))
+        return places
+
+    def reservations(self, ids: tuple[str, ...], path: KeyPath) -> list[Json]:
+        if ids not in self._reservations:
+            self._reservations[ids] = read_reservations(
+                self.api, ids, lambda why: self.note(Problem(path, why, "Correct the id, or remove it."))
+            )
+        return self._reservations[ids]

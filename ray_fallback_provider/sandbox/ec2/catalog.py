@@ -1,0 +1,149 @@
+"""What the local EC2 sells, and for how much. Every type is sold in every zone unless a test says not."""
+
+import json
+from functools import cache
+from typing import Any
+
+from moto.ec2.models.instance_types import INSTANCE_TYPES
+
+from ray_fallback_provider.sandbox.ec2 import wire
+from ray_fallback_provider.sandbox.ec2.account import Account
+from ray_fallback_provider.sandbox.ec2.wire import Ec2Error, Params
+
+# Types that moto has dropped and cluster files still name: vCPUs, GiB, GPUs and their name.
+_RETIRED = {
+    "p2.xlarge": (4, 61, 1, "K80"),
+    "p2.8xlarge": (32, 488, 8, "K80"),
+    "p3.2xlarge": (8, 61, 1, "V100"),
+    "p3.8xlarge": (32, 244, 4, "V100"),
+    "p3.16xlarge": (64, 488, 8, "V100"),
+}
+
+# Illustrative USD an hour, the same in every region and zone. Other types have no price.
+_PRICE_PER_VCPU = {
+    "c5": 0.0425,
+    "c6i": 0.0425,
+    "c7i": 0.0446,
+    "m4": 0.05,
+    "m5": 0.048,
+    "m6i": 0.048,
+    "m7i": 0.0504,
+    "r5": 0.063,
+    "r6i": 0.063,
+    "p2": 0.225,
+    "p3": 0.3825,
+}
+_PRICES = {
+    "g4dn.xlarge": 0.526,
+    "g4dn.2xlarge": 0.752,
+    "g4dn.4xlarge": 1.204,
+    "g4dn.12xlarge": 3.912,
+    "g5.xlarge": 1.006,
+    "g5.2xlarge": 1.212,
+    "g5.4xlarge": 1.624,
+    "g5.8xlarge": 2.448,
+    "g5.12xlarge": 5.672,
+    "g5.24xlarge": 8.144,
+    "g5.48xlarge": 16.288,
+    "g6.xlarge": 0.805,
+    "g6.2xlarge": 0.978,
+    "g6.12xlarge": 4.602,
+    "g6.48xlarge": 13.35,
+    "g6e.xlarge": 1.861,
+    "g6e.2xlarge": 2.242,
+    "g6e.12xlarge": 10.493,
+    "g6e.48xlarge": 30.131,
+    "p4d.24xlarge": 21.96,
+    "p4de.24xlarge": 27.45,
+    "p5.48xlarge": 55.04,
+    "p5en.48xlarge": 63.3,
+}
+SPOT_SHARE = 0.4
+DEFAULT_QUOTA_VCPUS = 10_000.0
+
+
+@cache
+def instance_types() -> dict[str, Params]:
+    """Cut down to what providers read, because Ray's stock provider fetches every type."""
+    types = {
+        name: {
+            "InstanceType": name,
+            "VCpuInfo": {"DefaultVCpus": facts["VCpuInfo"]["DefaultVCpus"]},
+            "MemoryInfo": facts["MemoryInfo"],
+            "GpuInfo": facts.get("GpuInfo"),
+            "NeuronInfo": facts.get("NeuronInfo"),
+        }
+        for name, facts in INSTANCE_TYPES.items()
+    }
+    for name, (vcpus, gib, gpus, gpu_name) in _RETIRED.items():
+        types[name] = {
+            "InstanceType": name,
+            "VCpuInfo": {"DefaultVCpus": vcpus},
+            "MemoryInfo": {"SizeInMiB": gib * 1024},
+            "GpuInfo": {"Gpus": [{"Name": gpu_name, "Manufacturer": "NVIDIA", "Count": gpus}]},
+        }
+    return types
+
+
+def price_of(name: str) -> float | None:
+    rate = _PRICE_PER_VCPU.get(name.split(".")[0])
+    if rate and name in instance_types():
+        return round(rate * instance_types()[name]["VCpuInfo"]["DefaultVCpus"], 4)
+    return _PRICES.get(name)
+
+
+class Catalog:
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._settings = account.settings
+
+    def describe_instance_types(self, region: str, params: Params) -> Params:
+        names = params.get("InstanceTypes") or list(instance_types())
+        if unknown := [name for name in names if name not in instance_types()]:
+            raise Ec2Error("InvalidInstanceType", f"These instance types do not exist: {unknown}")
+        every = (instance_types()[name] for name in names)
+        found = wire.select(every, params, {"instance-type": lambda item: item["InstanceType"]})
+        items, token = wire.page(found, params, self._settings.page_size)
+        return {"InstanceTypes": items, "NextToken": token}
+
+    def describe_instance_type_offerings(self, region: str, params: Params) -> Params:
+        kind = params.get("LocationType", "region")
+        places = self._account.zones(region) if kind == "availability-zone" else [region]
+        every = (
+            {"InstanceType": name, "LocationType": kind, "Location": place}
+            for name in instance_types()
+            for place in places
+            if (name, place) not in self._settings.not_sold
+        )
+        fields = {"instance-type": lambda o: o["InstanceType"], "location": lambda o: o["Location"]}
+        items, token = wire.page(wire.select(every, params, fields), params, self._settings.page_size)
+        return {"InstanceTypeOfferings": items, "NextToken": token}
+
+    def describe_spot_price_history(self, region: str, params: Params) -> Params:
+        history = [
+            {
+                "InstanceType": name,
+                "AvailabilityZone": zone,
+                "ProductDescription": "Linux/UNIX",
+                "SpotPrice": f"{price * SPOT_SHARE:.6f}",
+                "Timestamp": self._account.ledger.started_at,
+            }
+            for name in params.get("InstanceTypes", [])
+            if (price := price_of(name))
+            for zone in self._account.zones(region)
+        ]
+        return {"SpotPriceHistory": history}
+
+    def get_products(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Of the Price List service."""
+        name = next((f["Value"] for f in request.get("Filters", []) if f["Field"] == "instanceType"), "")
+        if (price := price_of(name)) is None:
+            return {"PriceList": []}
+        term = {"priceDimensions": {"hour": {"unit": "Hrs", "pricePerUnit": {"USD": str(price)}}}}
+        product = {"product": {"attributes": {"instanceType": name}}, "terms": {"OnDemand": {"term": term}}}
+        return {"PriceList": [json.dumps(product)]}
+
+    def get_service_quota(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Of Service Quotas. It only reports: a scenario's `capacity` is what refuses a launch."""
+        code = request["QuotaCode"]
+        return {"Quota": {"QuotaCode": code, "Value": self._settings.quotas.get(code, DEFAULT_QUOTA_VCPUS)}}

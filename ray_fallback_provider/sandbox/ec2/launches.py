@@ -1,0 +1,154 @@
+"""The calls that take capacity, with the Ledger's limits and faults, and EC2's idempotency tokens."""
+
+from collections import Counter
+
+from ray_fallback_provider.sandbox.ec2 import wire
+from ray_fallback_provider.sandbox.ec2.account import Account
+from ray_fallback_provider.sandbox.ec2.admission import Order, check_order, read_order
+from ray_fallback_provider.sandbox.ec2.fleet import Fleet
+from ray_fallback_provider.sandbox.ec2.wire import Ec2Error, Params
+from ray_fallback_provider.sandbox.ledger import Call, Ledger, Machine, Where
+from ray_fallback_provider.sandbox.scenario import FaultKind, Reservation
+
+BLOCK_CLEARED_SECONDS = 1800.0  # EC2 ends a Capacity Block's instances this long before the block
+
+_FAULTS: dict[FaultKind, tuple[str, str]] = {
+    "outage": ("Unavailable", "The server is overloaded and can't handle the request."),
+    "expired_credentials": ("RequestExpired", "Request has expired."),
+    "throttle": ("RequestLimitExceeded", "Request limit exceeded."),
+    "server_error": ("InternalError", "An internal error has occurred."),
+    "lost_reply": ("InternalError", "An internal error has occurred."),
+}
+EVERY_CALL: tuple[FaultKind, ...] = ("outage", "expired_credentials")
+
+
+def strike(ledger: Ledger, where: Where, *kinds: FaultKind) -> None:
+    for kind in kinds:
+        if ledger.fault(kind, where):
+            raise Ec2Error(*_FAULTS[kind])
+
+
+class Launches:
+    def __init__(self, account: Account, fleet: Fleet) -> None:
+        self._account = account
+        self._ledger = account.ledger
+        self._fleet = fleet
+        # A token protects one zone only.
+        self._tokens: dict[tuple[str | None, str], tuple[Params, list[Machine]]] = {}
+
+    def run_instances(self, region: str, params: Params) -> Params:
+        order = read_order(self._account, region, params)
+        if not params.get("DryRun"):
+            self._arrive(Call(order.where, params.get("MinCount", 0), params.get("MaxCount", 0), params))
+        check_order(self._account, order)
+        wire.stop_if_dry_run(params)
+        key = (order.where.zone, params.get("ClientToken", ""))
+        if key[1] and key in self._tokens:
+            first, machines = self._tokens[key]
+            if first != params:
+                raise Ec2Error("IdempotentParameterMismatch", "The token was used with other arguments.")
+            if all(machine.state == "gone" for machine in machines):
+                raise Ec2Error("IdempotentInstanceTerminated", "The token's instances have been terminated.")
+            instances = [self._fleet.describe(machine) for machine in machines]
+        else:
+            machines = self._launch(order)
+            self._tokens[key] = (params, machines)
+            new = {"State": {"Name": "pending", "Code": 0}, "PublicIpAddress": None}
+            instances = [{**self._fleet.describe(machine), **new} for machine in machines]
+        strike(self._ledger, order.where, "lost_reply")
+        return {"ReservationId": f"r-{machines[0].id[2:]}", "Instances": instances}
+
+    def _arrive(self, call: Call) -> None:
+        self._ledger.launch_calls.append(call)
+        strike(self._ledger, call.where, *EVERY_CALL, "throttle", "server_error")
+
+    def _launch(self, order: Order) -> list[Machine]:
+        self._check_placement_group(order)
+        count = self._take(order.where, order.reservation, order.params["MinCount"], order.params["MaxCount"])
+        ends = [self._end(r) for r in self._ledger.scenario.reservations if r.id == order.reservation]
+        ends_at = ends[0] - BLOCK_CLEARED_SECONDS if ends and ends[0] is not None else None
+        if ends_at is not None and ends_at <= self._ledger.clock.now():
+            raise Ec2Error(
+                "InvalidParameterValue", f"Capacity Reservation {order.reservation} is not active."
+            )
+        return [self._fleet.add(order, ends_at) for _ in range(count)]
+
+    def _check_placement_group(self, order: Order) -> None:
+        name, where = order.placement_group, order.where
+        group = self._account.placement_groups.get((where.region, name or ""), {"Strategy": "cluster"})
+        for machine in self._ledger.live() if name and group["Strategy"] == "cluster" else ():
+            other = self._fleet.details(machine).order
+            elsewhere = machine.where.region == where.region and machine.where.zone != where.zone
+            if other and other.placement_group == name and elsewhere:
+                raise Ec2Error("InvalidParameterValue", f"The placement group '{name}' is in another zone.")
+
+    def _take(self, where: Where, reservation: str | None, least: int, most: int) -> int:
+        room, error = self._ledger.room(where, reservation)
+        if room is None or room >= least:
+            return most if room is None else min(room, most)
+        if reservation:
+            raise Ec2Error("ReservationCapacityExceeded", f"{reservation} has too little capacity left.")
+        if error:
+            raise Ec2Error(error, f"The scenario refuses {where.instance_type} in {where.zone}.")
+        raise _stockout(where)
+
+    def start_instances(self, region: str, params: Params) -> Params:
+        machines = self._fleet.find(region, params["InstanceIds"])
+        where = machines[0].where
+        self._arrive(Call(where, len(machines), len(machines), params))
+        for machine in machines:
+            if self._fleet.state(machine)["Name"] in ("stopping", "terminated"):
+                raise Ec2Error(
+                    "IncorrectInstanceState", f"The instance '{machine.id}' cannot be started now."
+                )
+        stopped = [machine for machine in machines if machine.state == "stopped"]
+        for (place, reservation), count in Counter((m.where, m.reservation) for m in stopped).items():
+            if self._ledger.fault("start_refused", place):
+                raise _stockout(place)
+            self._take(place, reservation, count, count)
+        for machine in stopped:
+            machine.started_at = self._ledger.clock.now()
+        changes = self._fleet.change(stopped, "running")
+        strike(self._ledger, where, "lost_reply")
+        return {"StartingInstances": changes}
+
+    def modify_instance_capacity_reservation_attributes(self, region: str, params: Params) -> Params:
+        (machine,) = self._fleet.find(region, [params["InstanceId"]])
+        if machine.state != "stopped":
+            raise Ec2Error("IncorrectInstanceState", f"The instance '{machine.id}' is not stopped.")
+        target = params["CapacityReservationSpecification"].get("CapacityReservationTarget", {})
+        machine.reservation = target.get("CapacityReservationId")
+        return {"Return": True}
+
+    def _end(self, reservation: Reservation) -> float | None:
+        after = reservation.ends_after_seconds
+        return None if after is None else self._ledger.started_at + after
+
+    def describe_capacity_reservations(self, region: str, params: Params) -> Params:
+        here = {r.id: r for r in self._ledger.scenario.reservations if r.zone in self._account.zones(region)}
+        ids = params.get("CapacityReservationIds") or list(here)
+        if missing := [one for one in ids if one not in here]:
+            raise Ec2Error("InvalidCapacityReservationId.NotFound", f"{missing[0]} does not exist")
+        return {"CapacityReservations": [self._describe(region, here[one]) for one in ids]}
+
+    def _describe(self, region: str, reservation: Reservation) -> Params:
+        end = self._end(reservation)
+        where = Where("aws", region, reservation.zone, reservation.instance_type)
+        return {
+            "CapacityReservationId": reservation.id,
+            "InstanceType": reservation.instance_type,
+            "AvailabilityZone": reservation.zone,
+            "TotalInstanceCount": reservation.count,
+            "AvailableInstanceCount": self._ledger.room(where, reservation.id)[0],
+            "State": "expired" if end is not None and end <= self._ledger.clock.now() else "active",
+            "ReservationType": "default" if end is None else "capacity-block",
+            "EndDate": end,
+        }
+
+
+def _stockout(where: Where) -> Ec2Error:
+    return Ec2Error(
+        "InsufficientInstanceCapacity",
+        f"We currently do not have sufficient {where.instance_type} capacity in the Availability Zone you "
+        f"requested ({where.zone}).",
+    )

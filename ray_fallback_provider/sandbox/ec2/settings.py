@@ -1,0 +1,13 @@
+"""What a test may change about the account, beyond what a scenario says."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Settings:
+    strict: bool = False  # images, subnets, groups, keys and templates must exist before they are named
+    denied: set[str] = field(default_factory=set)  # IAM actions, such as "ec2:CreateTags"
+    not_sold: set[tuple[str, str]] = field(default_factory=set)  # instance type and zone
+    quotas: dict[str, float] = field(default_factory=dict)  # what Service Quotas reports, by quota code
+    stopping_seconds: float = 0
+    page_size: int = 1000
