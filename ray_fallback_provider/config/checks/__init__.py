@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ray_fallback_provider.config.checks import caps, layout, node_types, pools
-from ray_fallback_provider.config.checks.subject import Subject
+from ray_fallback_provider.config.checks.subject import NODE_TYPES, Subject
 from ray_fallback_provider.config.cluster_file import ClusterFile
 from ray_fallback_provider.config.errors import KeyPath, Problem
 from ray_fallback_provider.config.models import ProviderConfig
 from ray_fallback_provider.config.parsing import as_written
+from ray_fallback_provider.config.pools import Pool
 from ray_fallback_provider.config.validation import salvage
 
 
@@ -26,6 +27,17 @@ def problems_in(config: Any) -> list[Problem]:
         subject = Subject(file.model, provider.model, dropped)
         found += [problem for problem in _across_keys(subject) if not _follows_from(problem, dropped)]
     return list(dict.fromkeys(found))
+
+
+def readable_pools(config: Mapping[str, Any]) -> list[tuple[Pool, list[str]]]:
+    """Each pool with the node types that it takes, less any with a mistake. For a back end's own checks."""
+    provider = salvage(ProviderConfig, as_written(config["provider"]), ("provider",))
+    file = salvage(ClusterFile, _outside_provider(config))
+    if provider.model is None or file.model is None:
+        return []
+    subject = Subject(file.model, provider.model, provider.dropped)
+    faulty = {p.path[1] for p in problems_in(config) if len(p.path) > 1 and p.path[:1] == NODE_TYPES}
+    return [(pool, [name for name in subject.admitted(pool) if name not in faulty]) for pool in subject.pools]
 
 
 def _outside_provider(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,85 @@
+"""`ray-fallback check`."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ray_fallback_provider.cli import output
+from ray_fallback_provider.config.checks import readable_pools
+from ray_fallback_provider.config.checks.layout import fatal_problems
+from ray_fallback_provider.config.document import Document, read_document
+from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.loading import cluster_problems
+from ray_fallback_provider.config.normalise import normalise
+from ray_fallback_provider.config.parsing import parse_provider
+from ray_fallback_provider.config.pools import pools_of
+from ray_fallback_provider.ray_bridge.ray_files import schema_problems
+
+
+@click.command("check")
+@click.argument("cluster_file", type=click.Path(path_type=Path))
+@click.option(
+    "--cloud",
+    is_flag=True,
+    help="Also ask the clouds about credentials, images, subnets, zones, quotas and permissions.",
+)
+@output.json_option
+def command(cluster_file: Path, cloud: bool, as_json: bool) -> None:
+    """Find every problem in a cluster file, each with its line, key and remedy.
+
+    It launches and creates nothing. Exits with 1 if it finds a problem, and with 2 if the file is unreadable.
+    """
+    with output.reporting_errors(as_json):
+        document = read_document(cluster_file)
+    problems = offline_problems(document)
+    asked = cloud and not problems
+    if asked:
+        from ray_fallback_provider.cli.check_cloud import cloud_problems  # loads Ray and the cloud SDKs
+
+        problems = document.locate(cloud_problems(normalise(document.data)))
+    if as_json:
+        output.print_json({**output.problems_as_json(problems, document.file), "cloud_checked": asked})
+    elif problems:
+        output.print_problems(problems, document.file)
+        later = " The clouds are asked once there are none." if cloud and not asked else ""
+        output.say(f"{output.counted(len(problems), 'problem')}.{later}", colour="red")
+    else:
+        output.say(f"{document.file}: no problems in {_summary(normalise(document.data))}.", colour="green")
+        if not cloud:
+            output.say("No cloud was asked: add --cloud for that.")
+    sys.exit(output.FOUND_A_PROBLEM if problems else 0)
+
+
+def offline_problems(document: Document) -> list[Problem]:
+    """Ours, then those of Ray's schema and of the sbatch flags, in the order of the file."""
+    ours = cluster_problems(document)
+    if fatal_problems(document.data):
+        return document.locate(ours)
+    config = normalise(copy.deepcopy(document.data))
+    said = {problem.path for problem in ours}
+    rays = [problem for problem in schema_problems(config) if problem.path not in said]
+    # A misspelt key is one mistake, though it also leaves the right one missing.
+    meant = {(problem.path[:-1], problem.remedy) for problem in rays}
+    found = [
+        p for p in (*ours, *rays) if not p.path or (p.path[:-1], f"Did you mean `{p.path[-1]}`?") not in meant
+    ]
+    said = {problem.path for problem in found}
+    return document.locate([*found, *(p for p in _sbatch_problems(config) if p.path not in said)])
+
+
+def _sbatch_problems(config: dict[str, Any]) -> Iterator[Problem]:
+    for pool, node_types in readable_pools(config):
+        if pool.site.cloud == "slurm":
+            from ray_fallback_provider.backends.slurm.bootstrap import written_problems
+
+            yield from written_problems(config, [pool], node_types)
+
+
+def _summary(config: dict[str, Any]) -> str:
+    pools = pools_of(parse_provider(config["provider"]))
+    node_types = config["available_node_types"]
+    return f"{output.counted(len(pools), 'pool')} and {output.counted(len(node_types), 'node type')}"

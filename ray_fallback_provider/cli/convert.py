@@ -1,0 +1,59 @@
+"""`ray-fallback convert`."""
+
+import os
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import click
+
+from ray_fallback_provider.cli import output
+from ray_fallback_provider.cli.check import offline_problems
+from ray_fallback_provider.config.conversion import convert
+from ray_fallback_provider.config.document import parse_document, read_document
+from ray_fallback_provider.ray_bridge.ray_files import stock_defaults
+
+
+@click.command("convert")
+@click.argument("stock_file", type=click.Path(path_type=Path))
+@click.option(
+    "--output",
+    "-o",
+    "target",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write to this file, which may be STOCK_FILE itself.",
+)
+def command(stock_file: Path, target: Path | None) -> None:
+    """Print a `type: aws` or `type: gcp` cluster file, switched to this provider.
+
+    Comments and layout are kept. Notes, and anything that `check` finds in the result, go to stderr.
+    """
+    with output.reporting_errors():
+        converted = convert(read_document(stock_file), stock_defaults, version("ray"))
+        result = parse_document(converted.text, str(target or "<output>"))
+    if target is None:
+        click.echo(converted.text.encode(), nl=False)  # as bytes, so that it is UTF-8 in any locale
+    else:
+        _write(target, converted.text, stock_file)
+    for note in converted.notes:
+        output.say(note, err=True)
+    if problems := offline_problems(result):
+        output.say("Before `ray up`, mend:", colour="yellow", err=True)
+        output.print_problems(problems, result.file, err=True)
+
+
+def _write(target: Path, text: str, source: Path) -> None:
+    """Whole or not at all, and no more readable than it was: a cluster file may hold credentials."""
+    real = target.resolve()
+    try:
+        if real.exists() and not real.is_file():  # a pipe or a device is written to, never replaced
+            real.write_bytes(text.encode())
+            return
+        with tempfile.TemporaryDirectory(dir=real.parent) as folder:
+            draft = Path(folder, real.name)
+            draft.write_bytes(text.encode())
+            shutil.copymode(real if real.exists() else source, draft)
+            os.replace(draft, real)
+    except OSError as error:
+        raise click.BadParameter(f"cannot write {target}: {error.strerror}", param_hint="--output") from None
