@@ -14,7 +14,7 @@ from google.auth.exceptions import GoogleAuthError
 from google.cloud import compute_v1
 from google.protobuf import json_format
 
-from ray_fallback_provider.backends.errors import Action, CloudError
+from ray_fallback_provider.backends.errors import Action, Cause, CloudError
 from ray_fallback_provider.backends.gce import errors
 from ray_fallback_provider.backends.gce.credentials import default_credentials, stated_credentials
 from ray_fallback_provider.backends.gce.names import last_part
@@ -52,6 +52,19 @@ class Client:
         self._lock = threading.Lock()
 
     def call(self, service: str, method: str, **request: Any) -> Any:
+        """A read that fails quickly is tried again. Writes and listings of VMs are the caller's to repeat."""
+        once = method.endswith("_unary") or (service, method) == ("Instances", "list")
+        began = self.clock.now()
+        for pause in () if once else (0.5, 2.0):
+            try:
+                return self._send(service, method, request)
+            except CloudError as error:
+                if error.refusal.verdict.cause is not Cause.OUTAGE or self.clock.now() - began > 10:
+                    raise
+            self.clock.sleep(pause)
+        return self._send(service, method, request)
+
+    def _send(self, service: str, method: str, request: Mapping[str, Any]) -> Any:
         self._bucket.take()
         with _classified():
             send = getattr(self._service(service), method)

@@ -207,7 +207,7 @@ class Fleet:
         failed = births and all(operation.error.errors for operation in births)
         refusal = _PREEMPTED if PREEMPTION in kinds else errors.of_operations(births) if failed else None
         young = births and self._client.clock.now() - _seconds(births[-1].insert_time) < LAG_SECONDS
-        if young and not refusal and "delete" not in kinds:
+        if young and not refusal and not kinds & {"delete", "compute.instances.deferredDelete"}:
             return None
         market: Market = "spot" if PREEMPTION in kinds else "on-demand"
         return Instance(vm.id, self._site, vm.zone, market, "", State.GONE, {}, refusal=refusal)

@@ -14,6 +14,7 @@ from ray_fallback_provider.backends.gce.names import Vm
 from ray_fallback_provider.config import tags
 
 _SPENT = Refusal(errors.SPENT, "AlreadyEnded", "the VMs of this launch have ended since")
+_UNSEEN = Refusal(errors.UNKNOWN, "NotSeenYet", "the launch succeeded, but its VMs cannot be seen yet")
 
 
 class Launch:
@@ -95,17 +96,24 @@ class Launch:
         if refusal is None and self._needed == self._request.count:
             return self._new, None
         try:
-            query = f'(operationGroupId = "{operation.operation_group_id}") (operationType = "insert")'
-            grouped = operation.operation_group_id
-            inserts = (
-                self._client.list_all("ZoneOperations", zone=self._zone, filter=query) if grouped else []
-            )
+            return self._members(operation)
         except CloudError as error:
+            # GCE says that it took everything back, so failing reads need not hold up the fallback.
+            codes = {item.code for item in operation.error.errors}
+            if errors.SUMMARY in codes and codes.isdisjoint(errors.NAME_TAKEN):
+                return [], refusal
             raise errors.unsettled(error) from None
+
+    def _members(self, operation: Any) -> tuple[list[Vm], Refusal | None]:
+        """What a bulk operation made when it may have fallen short, and why it did."""
+        inserts = []
+        if group := operation.operation_group_id:
+            query = f'(operationGroupId = "{group}") (operationType = "insert")'
+            inserts = self._client.list_all("ZoneOperations", zone=self._zone, filter=query)
         # The bulk operation often says only that too few were made. Each VM's own says why.
         refusal = errors.of_operations([operation, *inserts])
         if operation.error.errors or not inserts:
-            return self._made_earlier(), refusal or self._unseen()
+            return self._made_earlier(), refusal or _UNSEEN
         failed = {
             names.last_part(insert.target_link)
             for insert in inserts
@@ -121,9 +129,6 @@ class Launch:
         except CloudError as error:
             raise errors.unsettled(error) from None
         return [vm for vm in self._new if vm.id in found]
-
-    def _unseen(self) -> Refusal:
-        return Refusal(errors.UNKNOWN, "NotSeenYet", "the launch succeeded, but its VMs cannot be seen yet")
 
     def _insert_each(self, config: dict[str, Any]) -> tuple[list[Vm], Refusal | None]:
         config = node_config.with_urls(config, self._client.project, self._client.region, self._zone)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ray_fallback_provider.backends.gce.names import last_part, part_after
 from ray_fallback_provider.sandbox.gce import catalog
 from ray_fallback_provider.sandbox.gce.project import Project
-from ray_fallback_provider.sandbox.gce.wire import ApiError, Json, Request, invalid
+from ray_fallback_provider.sandbox.gce.wire import ApiError, Json, Request, invalid, not_found
 
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _LABEL_KEY = re.compile(r"[^\W\d_][\w-]{0,62}")
@@ -62,7 +62,9 @@ def check_vm(project: Project, request: Request, vm: Json, bulk: bool) -> None:
         if ("/" in policy) == bulk or part_after("regions", policy) not in (None, request.region):
             raise invalid("resource.resourcePolicies[0]", policy, "The URL is malformed.")
         path = f"projects/{request.project}/regions/{request.region}/resourcePolicies/{last_part(policy)}"
-        project.require(last_part(policy), path)
+        # A user's own policy comes into being, but one that the back end names it must have made.
+        if path not in project.policies and re.fullmatch(r"ray-.*-compact-\w+", last_part(policy)):
+            raise not_found(path)
 
 
 def _type(request: Request, collection: str, written: str, bulk: bool) -> str:

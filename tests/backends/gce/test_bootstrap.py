@@ -184,3 +184,8 @@ def test_a_reservation_that_cannot_be_asked_for_is_not_passed_off_as_free(gce):
     gce.api.project.automatic_reservations.add("r")
     with pytest.raises(ConfigError, match=r"on-demand pool with `zones: \[us-west1-b\]`"):
         gce.bootstrap(cluster(market="reserved", reservation_ids=["r"]))
+
+
+def test_a_passing_server_error_does_not_cost_a_pool(gce):
+    gce.play(faults=[{"kind": "outage", "times": 2}])
+    assert len(gce.bootstrap(cluster())) == 3

@@ -177,3 +177,10 @@ def test_a_released_node_is_deleted(gce, disks, provider):
     gce.bootstrap(cluster({**A100, "disks": [boot, *disks]}, **provider))
     gce.backend.release(gce.launch())
     assert [machine.state for machine in gce.ledger.machines.values()] == ["gone"]
+
+
+def test_broken_listings_hold_up_neither_a_refusal_nor_a_launch(gce):
+    gce.bootstrap(cluster())
+    gce.play(capacity=[{"count": 1}], faults=[{"kind": "list_error"}])
+    assert refusal_of(gce.launch, 2).verdict.cause is Cause.STOCKOUT
+    assert ids(gce.launch(2, whole=False)) == gce.live_ids()
