@@ -7,6 +7,7 @@ import ctypes
 import json
 import logging
 import os
+import resource
 import select
 import signal
 import socket
@@ -57,6 +58,8 @@ class Agent:
         signal.signal(signal.SIGUSR1, lambda *_: signal.alarm(1))
         # Orphans come to us and not to init, where some of Slurm's trackers would lose them.
         adopt_orphans()
+        # Slurm hands a job the login node's limit on open files, which is often too low for Ray.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         with ExitStack() as stack:
             if self._is_head:
                 stack.callback(self._cancel_workers)

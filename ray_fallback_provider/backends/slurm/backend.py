@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 NOTICE_SECONDS = 300  # before a time limit; a quarter of the limit if that is less
 ROUND_SECONDS = 5
+UNJUDGED_SECONDS = 30
 LEAVE_SECONDS = 20
 
 
@@ -52,6 +53,7 @@ class SlurmBackend(Backend):
         self._room = Room(clock)
         self._listing = _Listing(0, 0, {})
         self._listings_begun = 0
+        self._unjudged: dict[int, float] = {}  # waiting jobs with no reason yet, and since when
         self._listing_lock = threading.Lock()
         self._spare: _Listing | None = None  # the round's listing, until a look-up has used it
 
@@ -214,7 +216,7 @@ class SlurmBackend(Backend):
         return found
 
     def has_room(self, offering: Offering, count: int) -> bool:
-        return self._room.has(offering, count)
+        return self._room.free(offering) >= count
 
     def command_runner(self, instance: Instance) -> SlurmRunner:
         return SlurmRunner(instance.id, jobs.job_id_of(instance.id), lambda: self._address(instance.id))
@@ -234,10 +236,9 @@ class SlurmBackend(Backend):
             if self._listing.number <= begun:
                 self._listings_begun += 1
                 at = self.clock.now()
-                kept = self._without_twins(jobs.list_jobs(self.cluster_name))
+                kept = self._with_reasons(self._without_twins(jobs.list_jobs(self.cluster_name)), at)
                 by_node = {node: job for job in kept for node in job.node_ids}
                 self._listing = _Listing(self._listings_begun, at, by_node)
-                self._room.note(kept)
             return self._listing
 
     def _without_twins(self, listed: list[Job]) -> list[Job]:
@@ -246,6 +247,13 @@ class SlurmBackend(Backend):
         twins = [job for job in listed if first.setdefault((job.token, job.slot), job) is not job]
         jobs.cancel(job.id for job in twins if not job.ended)
         return list(first.values())
+
+    def _with_reasons(self, listed: list[Job], now: float) -> list[Job]:
+        """A job has no reason until the scheduler has seen it, which in a long queue can take minutes."""
+        unjudged = (job.id for job in listed if job.waiting and not job.reason)
+        since = self._unjudged = {job_id: self._unjudged.get(job_id, now) for job_id in unjudged}
+        late = {job_id for job_id in since if now - since[job_id] >= UNJUDGED_SECONDS}
+        return [replace(job, reason="Pending") if job.id in late else job for job in listed]
 
     def _instances(self, listed: Sequence[Job]) -> list[Instance]:
         launches = {path: Folder(path).launch() for path in {job.folder for job in listed}}
@@ -275,7 +283,7 @@ def _state(job: Job, node: str, address: Address | None) -> tuple[State, Refusal
     if job.ended or failure is not None:
         return State.GONE, errors.of_ending(job.state, where)
     if job.waiting:
-        return State.QUEUED, errors.of_waiting(job.reason, where)
+        return State.QUEUED, errors.of_waiting(job.reason, where) if job.reason else None
     if not address:
         return State.PENDING, None
     # A job of several nodes outlives a host that fails.

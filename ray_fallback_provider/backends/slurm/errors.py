@@ -83,7 +83,7 @@ def of_waiting(reason: str, message: str) -> Refusal:
     InvalidAccount is among those: sbatch refuses a wrong account, and a Slurm without
     accounting gives this reason to healthy jobs.
     """
-    code = "Pending" if reason == "None" else reason.split(",")[0]
+    code = reason.split(",")[0]
     return Refusal(_TOO_BIG if _JOB_LIMIT.fullmatch(code) else _VERDICTS.get(code, _IN_LINE), code, message)
 
 

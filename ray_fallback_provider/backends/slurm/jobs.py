@@ -35,7 +35,7 @@ class Job:
     size: int  # in Ray nodes
     head: str = ""  # the node that submitted it
     state: str = "PENDING"
-    reason: str = "None"
+    reason: str = ""
     hosts: tuple[str, ...] = ()
     batch_host: str = ""
     seconds_left: int | None = None
@@ -115,7 +115,7 @@ def _parse(line: str) -> Job | None:
         size=int(fields["size"]),
         head=fields.get("head", ""),
         state=state,
-        reason=reason,
+        reason="" if reason == "None" else reason,
         hosts=expand_hosts(hosts),
         batch_host=batch_host,
         seconds_left=parse_duration(left),

@@ -21,18 +21,18 @@ class SandboxedRunner:
         if options.get("exit_on_fail"):
             self._runner.folder = os.getcwd()
         elif cmd and options.get("environment_variables") is not None:
-            cmd = local._START_PRELUDE + local._RAY_BY_PATH.sub("ray", cmd)
+            cmd = local.harmless_start(cmd)
         else:
             cmd = "true"  # still sent, since Ray learns from it that the node can be reached
         return self._runner.run(cmd, *arguments, **options)
 
     def run_rsync_up(self, source: str, target: str, options: dict[str, Any] | None = None) -> None:
         node = self._runner.node()
-        if target == local._BOOTSTRAP_CONFIG:
-            local.LocalRunner._send_config(None, node, source)  # type: ignore[arg-type]
+        if target == local.BOOTSTRAP_CONFIG:
+            local.send_config(node, source)
         elif node.is_private(target):
             node.receive(source, target)
         elif not (options or {}).get("docker_mount_if_possible"):  # which is how Ray marks a file mount
-            if local._in_home(node, target) is None:
+            if local.in_home(node, target) is None:
                 raise click.ClickException(f"A sandbox node takes files only in its home (~/), not {target}")
             self._runner.run_rsync_up(source, target, options)

@@ -166,7 +166,7 @@ class SlurmStandIn:
         if controller := self._daemons.get("slurmctld"):
             controller.kill()
         # Nodes go first and gently, so that they clear up after themselves.
-        _end([p for p in self._descendants() if _is_node(p)], psutil.Process.terminate, seconds=5)
+        _end([p for p in self._descendants() if is_node(p)], psutil.Process.terminate, seconds=5)
         _end(self._descendants(), psutil.Process.kill, seconds=5)
         stragglers = self._descendants()
         for daemon in self._daemons.values():
@@ -222,7 +222,7 @@ def _end(processes: list[psutil.Process], how: Callable[[psutil.Process], None],
         time.sleep(0.05)
 
 
-def _is_node(process: psutil.Process) -> bool:
+def is_node(process: psutil.Process) -> bool:
     try:
         return process.cmdline()[1:3] == ["-m", agent.__name__]
     except psutil.Error:

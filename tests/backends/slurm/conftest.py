@@ -1,6 +1,6 @@
 import pytest
 
-from tests.backends.slurm.helpers import Cluster, private_slurm, until
+from tests.backends.slurm.helpers import Cluster, cancel_all, private_slurm
 
 PARTITIONS = {
     "free": {"nodes": 3, "gpus": 4},
@@ -20,11 +20,4 @@ def slurm(tmp_path_factory):
 @pytest.fixture
 def cluster(slurm):
     yield Cluster()
-
-    def left():
-        rows = map(str.split, slurm.run("squeue", "-h", "-o%i %j").splitlines())
-        return [job for job, name in rows if name != "sandbox-busy"]
-
-    if jobs := left():
-        slurm.run("scancel", *jobs)
-    until(lambda: not left())
+    cancel_all(slurm)

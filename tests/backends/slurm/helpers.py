@@ -12,12 +12,11 @@ from ray_fallback_provider.backends.base import BootstrapContext, LaunchRequest,
 from ray_fallback_provider.backends.slurm.backend import SlurmBackend
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.config import tags
-from ray_fallback_provider.config.bootstrapped import Bootstrapped, NodeTypeFacts
-from ray_fallback_provider.config.offerings import make_offerings
 from ray_fallback_provider.config.parsing import parse_provider
 from ray_fallback_provider.config.pools import SLURM_SITE, pools_of
 from ray_fallback_provider.sandbox.scenario import Slurm
 from ray_fallback_provider.sandbox.slurm.standin import SlurmStandIn, missing_packages
+from tests.backends.rigs import offerings_of
 
 
 def require_slurm():
@@ -49,6 +48,16 @@ def live_jobs(slurm, *filters):
     return {int(row[0]): row[1] for row in map(str.split, lines) if row[2] != "sandbox-busy"}
 
 
+def cancel_all(slurm):
+    def left():
+        rows = map(str.split, slurm.run("squeue", "-h", "-o%i %j").splitlines())
+        return [job for job, name in rows if name != "sandbox-busy"]
+
+    if jobs := left():
+        slurm.run("scancel", *jobs)
+    until(lambda: not left())
+
+
 def config_of(flags, **pool):
     return {
         "provider": {"pools": [{"name": "pool", "cloud": "slurm", **pool}]},
@@ -73,9 +82,7 @@ class Cluster:
 
     def offering(self, partition, flags=None, **pool):
         provider, groups = self.groups(partition, flags or {}, name=partition, **pool)
-        facts = {"node": NodeTypeFacts(resources=groups[0].resources)}
-        known = Bootstrapped(home=str(SLURM_SITE), node_types=facts, head=(), workers=groups)
-        return make_offerings(provider, known, groups)[0]
+        return offerings_of(provider, SLURM_SITE, groups)[0]
 
     def request(self, offering, count=1, whole=False, kind=tags.WORKER, extra=None):
         token = str(uuid.uuid4())

@@ -7,7 +7,8 @@ import pytest
 
 from ray_fallback_provider.backends.base import State
 from ray_fallback_provider.backends.errors import Action, Cause, CloudError, Scope
-from ray_fallback_provider.backends.slurm import commands, room
+from ray_fallback_provider.backends.slurm import commands
+from ray_fallback_provider.backends.slurm.backend import UNJUDGED_SECONDS
 from ray_fallback_provider.backends.slurm.folder import KEEP_SECONDS, cluster_folder
 from ray_fallback_provider.backends.slurm.jobs import job_id_of, job_name
 from ray_fallback_provider.clock import FakeClock
@@ -25,7 +26,7 @@ def ids(instances):
 
 
 def reason_of(cluster):
-    return until(lambda: next((i.refusal for i in cluster.live() if i.refusal.code != "Pending"), None))
+    return until(lambda: next((i.refusal for i in cluster.live() if i.refusal), None))
 
 
 @pytest.fixture
@@ -260,16 +261,17 @@ def test_room_is_counted_in_nodes_that_would_fit(cluster):
     assert has_room("free", {"exclusive": True}, 2) and not has_room("free", {"exclusive": True}, 3)
 
 
-def test_a_queue_that_looked_free_but_kept_us_waiting_is_not_believed_for_a_while(cluster):
+def test_a_job_that_the_scheduler_has_not_seen_counts_as_waiting_only_after_a_while(cluster, monkeypatch):
+    run = commands.run
+    # The private Slurm looks at a job at once, so its reason is taken out again.
+    monkeypatch.setattr(
+        commands, "run", lambda *argv, **kw: run(*argv, **kw).replace("|BeginTime|", "|None|")
+    )
     timed = Cluster(clock=FakeClock())
-    offering = timed.offering("free", {"begin": "now+1hour"})
-    assert timed.backend.has_room(offering, 1)
-    timed.backend.terminate(ids(timed.backend.launch(timed.request(offering))))
-    assert timed.live() == []
-
-    assert not timed.backend.has_room(offering, 1)
-    timed.clock.advance(room.DOUBT_SECONDS)
-    assert timed.backend.has_room(offering, 1)
+    (job,) = timed.launch("free", {"begin": "now+1hour"})
+    assert (job.state, job.refusal) == (State.QUEUED, None)
+    timed.clock.advance(UNJUDGED_SECONDS)
+    assert timed.live()[0].refusal.verdict.cause is Cause.QUEUE
 
 
 def test_resources_are_filled_in_from_the_flags_and_the_partition(cluster):

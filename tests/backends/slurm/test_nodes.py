@@ -64,7 +64,7 @@ def test_r23_a_node_advertises_what_slurm_granted_and_not_the_host(cluster, monk
 def test_a_gang_waits_whole(cluster, slurm):
     blocker = cluster.start("free", {"gres": "gpu:1"})
     gang = cluster.launch("free", {"gres": "gpu:4"}, count=3, whole=True)
-    until(lambda: cluster.live()[-1].refusal.code == "Resources")
+    until(lambda: cluster.live()[-1].refusal)
     assert [node.state for node in cluster.live()] == [State.RUNNING] + [State.QUEUED] * 3
 
     cluster.backend.terminate([blocker[0].id])

@@ -148,7 +148,10 @@ def test_a_command_that_died_without_a_word_may_have_worked():
 @pytest.mark.parametrize(
     ("reason", "clears"),
     [
-        *[(r, True) for r in ("None", "Priority", "QOSMaxGRESPerUser", "AssocGrpCpuLimit", "InvalidAccount")],
+        *[
+            (r, True)
+            for r in ("Resources", "Priority", "QOSMaxGRESPerUser", "AssocGrpCpuLimit", "InvalidAccount")
+        ],
         ("ReqNodeNotAvail, UnavailableNodes:n[1-2]", True),
         *[(r, False) for r in ("QOSMaxGRESPerJob", "QOSMaxWallDurationPerJobLimit", "QOSMinGRES")],
         *[(r, False) for r in ("PartitionTimeLimit", "PartitionInactive", "JobHeldAdmin")],
