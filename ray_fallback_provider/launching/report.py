@@ -6,6 +6,8 @@ from ray_fallback_provider.config.models import Model
 
 REPORT_FILE = "report.json"  # in the cluster's state folder; the autoscaler never reads it back
 
+NodeState = Literal["launching", "queued", "booting", "running", "leaving"]
+
 
 class NodeRow(Model):
     id: str
@@ -14,7 +16,7 @@ class NodeRow(Model):
     cloud: str
     zone: str
     market: str
-    state: Literal["launching", "queued", "booting", "running", "leaving"]
+    state: NodeState
     gpus: float
     usd_per_hour: float | None  # None: the price is unknown
     is_head: bool = False
@@ -30,7 +32,7 @@ class ShortageRow(Model):
 
 class WaitingRow(Model):
     what: str
-    cause: str  # one of the planner's, or "fragmentation"
+    cause: str  # one of the planner's, or "fragmentation", "queue", "launching" or "booting"
     sentence: str  # why it waits, and what would help
     seconds: float
     is_gang: bool = False
@@ -38,7 +40,7 @@ class WaitingRow(Model):
 
 class Event(Model):
     at: float
-    kind: str  # "refusal", "launch", "fallback", "rollback", "waiting", "interruption", "move", "warning"
+    kind: str  # refusal, launch, fallback, join, removal, rollback, waiting, interruption, move or warning
     message: str
 
 

@@ -1,0 +1,69 @@
+"""One launch call, repeated with the same token until the cloud gives a definite answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tenacity import Retrying, retry_if_result, wait_exponential
+
+from ray_fallback_provider.backends.base import Backend, Instance, LaunchRequest
+from ray_fallback_provider.backends.errors import Action, Cause, CloudError, Refusal, Scope, Verdict
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.launching.chronicle import logger
+
+# EC2 advises allowing five minutes for a launch to show.
+SETTLE_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    instances: tuple[Instance, ...] = ()
+    refusal: Refusal | None = None
+    settled: bool = True  # if not, the cloud may have launched what we asked for
+    doubted: bool = False  # the outcome of some try was unknown
+
+
+def send(
+    backend: Backend,
+    request: LaunchRequest,
+    clock: Clock,
+    *,
+    resent: bool = False,
+    retried: Callable[[str], None] = lambda outcome: None,
+    wanted: Callable[[], bool] = lambda: True,
+) -> Answer:
+    """`resent` says that an earlier process may have sent this request already."""
+    deadline = clock.now() + SETTLE_SECONDS
+    doubted = resent
+
+    def attempt() -> Answer:
+        nonlocal doubted
+        try:
+            return Answer(tuple(backend.launch(request)), doubted=doubted)
+        except CloudError as error:
+            refusal = error.refusal
+        except Exception as error:
+            logger.exception("The launch of %s failed in an unforeseen way.", request.offering)
+            refusal = Refusal(Verdict(Action.SETTLE), type(error).__name__)
+        doubted = doubted or refusal.verdict.action is Action.SETTLE
+        return Answer(refusal=refusal, settled=not doubted or _settles(refusal.verdict), doubted=doubted)
+
+    def again(answer: Answer) -> bool:
+        throttled = answer.refusal is not None and answer.refusal.verdict.action is Action.WAIT
+        if throttled or not answer.settled:
+            retried("throttled" if throttled else "unknown")
+        return throttled or not answer.settled
+
+    return Retrying(
+        retry=retry_if_result(again),
+        wait=wait_exponential(multiplier=0.5, max=20),
+        stop=lambda state: clock.now() >= deadline or not wanted(),
+        sleep=clock.sleep,
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )(attempt)
+
+
+def _settles(verdict: Verdict) -> bool:
+    """Whether a refusal shows that no earlier try launched anything."""
+    # A site that refuses everything, as for expired credentials, never looked at the token.
+    unheard = verdict.scope is Scope.REGION and verdict.cause in (Cause.CONFIG, Cause.OUTAGE)
+    return verdict.action is Action.NEW_TOKEN or (verdict.action is Action.MOVE_ON and not unheard)

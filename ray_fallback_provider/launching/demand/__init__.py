@@ -1,0 +1,1 @@
+"""What Ray reports as pending, made steady from round to round."""

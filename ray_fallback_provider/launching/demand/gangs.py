@@ -1,0 +1,101 @@
+"""Gangs keep their key and their age, although Ray Train withdraws and remakes its own every minute."""
+
+import hashlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from ray_fallback_provider.planning.demand import Bundle, Bundles, Gang, Layout, ResourceRequest
+
+REMEMBER_SECONDS = 240.0  # longer than the three minutes for which Train's resource request outlives it
+REMAKE_SECONDS = 30.0  # a gang that was withdrawn this lately is expected back
+
+
+@dataclass
+class _Known:
+    layouts: tuple[Layout, ...]  # as first seen: one that lost a node asks only for what it lost
+    group_id: str
+    seen_at: float
+    pending: bool = True
+    placed: bool = False  # it has bundles on nodes now
+    was_placed: bool = False
+
+
+class GangMemory:
+    def __init__(self) -> None:
+        self._known: dict[str, _Known] = {}  # oldest first
+
+    def observe(self, gangs: Iterable[Gang], placed: Collection[str], now: float) -> list[Gang]:
+        """The pending gangs under our keys, oldest first. `placed` holds the group ids on nodes."""
+        pending = {gang.group_id or gang.key: gang for gang in gangs}
+        for key, known in list(self._known.items()):
+            known.pending, known.placed = known.group_id in pending, known.group_id in placed
+            known.was_placed |= known.placed and not known.pending
+            if known.pending or known.placed:
+                known.seen_at = now
+            elif now - known.seen_at > REMEMBER_SECONDS:
+                del self._known[key]
+        ids = {known.group_id for known in self._known.values()}
+        for group_id, gang in pending.items():
+            if group_id not in ids:
+                self._admit(gang, group_id, now)
+        return [replace(pending[k.group_id], key=key) for key, k in self._known.items() if k.pending]
+
+    def expected_back(self, key: str, now: float) -> bool:
+        known = self._known.get(key)
+        gone = known is not None and not (known.pending or known.was_placed)
+        return gone and known is not None and now - known.seen_at <= REMAKE_SECONDS
+
+    def remembers(self, key: str) -> bool:
+        return key in self._known
+
+    def group_id_of(self, key: str) -> str:
+        return self._known[key].group_id
+
+    def layout_of(self, group_id: str) -> Layout | None:
+        return next((k.layouts[0] for k in self._known.values() if k.group_id == group_id), None)
+
+    def book(self, request: ResourceRequest, planned: Collection[str]) -> ResourceRequest:
+        """Give the request's bundles that match a gang to that gang, so that they never count alone."""
+        left = Counter(dict(request.bundles))
+        booked = []
+        running: Counter[Bundle] = Counter()
+        for key, known in sorted(self._known.items(), key=lambda k: (not k[1].pending, not k[1].placed)):
+            taken = _take(left, known.layouts[0].bundles)
+            if taken and key in planned:
+                booked.append((key, tuple(sorted(taken.items()))))
+            elif known.placed and not known.pending:
+                running += taken  # its own nodes meet that much of the floor
+        return replace(request, bundles=tuple(sorted((left + running).items())), booked=tuple(booked))
+
+    def _admit(self, gang: Gang, group_id: str, now: float) -> None:
+        for key, known in self._known.items():
+            if known.layouts == gang.layouts and not (known.pending or known.placed):
+                if not known.was_placed:
+                    self._known[key] = _Known(gang.layouts, group_id, now)
+                    return
+                # That one has run, so this is new work, and goes to the back of the line.
+                del self._known[key]
+                break
+        stem = hashlib.sha256(repr(gang.layouts).encode()).hexdigest()[:8]
+        key = next(key for n in itertools.count(1) if (key := f"gang:{stem}:{n}") not in self._known)
+        self._known[key] = _Known(gang.layouts, group_id, now)
+
+
+def _take(left: Counter[Bundle], bundles: Bundles) -> Counter[Bundle]:
+    taken: Counter[Bundle] = Counter()
+    for bundle, count in bundles:
+        for shape in left:
+            if count and _rounded(shape) == _rounded(bundle):
+                n = min(count, left[shape])
+                left[shape] -= n
+                taken[shape] += n
+                count -= n
+    return +taken
+
+
+def _rounded(bundle: Bundle) -> dict[str, int]:
+    """Data's coordinator rounds amounts up, and may leave the selectors out."""
+    return {name: math.ceil(amount) for name, amount in bundle.resources if name != "bundle"}

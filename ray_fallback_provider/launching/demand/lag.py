@@ -1,0 +1,107 @@
+"""Ray reports demand and free room at different moments. Buying on the difference would buy twice."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from ray_fallback_provider.launching.observation import Raylet
+from ray_fallback_provider.planning.demand import Bundle, Gang, ResourceRequest, Tasks
+
+LAG_ROUNDS = 2
+
+
+class TaskLag:
+    """For a round or so after a node joins, work that it has taken is still listed as pending."""
+
+    def __init__(self) -> None:
+        self._rounds: deque[tuple[Mapping[str, int], set[str]]] = deque(maxlen=LAG_ROUNDS)
+
+    def discount(self, tasks: Sequence[Tasks], raylets: Iterable[Raylet], booting: bool) -> list[Tasks]:
+        raylets = [raylet for raylet in raylets if not raylet.node.is_head]
+        counts, ids = {t.key: t.count for t in tasks}, {raylet.id for raylet in raylets}
+        if not self._rounds:
+            # We have just started. If nodes are booting, the others may have joined a moment ago.
+            self._rounds.append((counts, set()) if booting else ({}, ids))
+        old = self._rounds[0][1]
+        fresh = [(raylet.node.labels, raylet.used) for raylet in raylets if raylet.id not in old]
+        steady = []
+        for t in tasks:
+            before = max(earlier.get(t.key, 0) for earlier, _ in self._rounds)
+            placed = _take(t.bundle, before, fresh)
+            # Where the count has already fallen by what was placed, Ray is up to date.
+            if count := max(t.count - placed, min(t.count, before - placed)):
+                steady.append(replace(t, count=count))
+        self._rounds.append((counts, ids))
+        return steady
+
+
+def _take(bundle: Bundle, most: int, nodes: Iterable[tuple[Mapping[str, str], dict[str, float]]]) -> int:
+    """How many of `bundle` the used resources of these nodes could be. It uses them up."""
+    taken = 0
+    for labels, used in nodes:
+        if bundle.selectors and not any(all(r.met_by(labels) for r in s) for s in bundle.selectors):
+            continue
+        needs = [(name, amount) for name, amount in bundle.resources if not name.startswith("node:")]
+        if n := min(most - taken, min((int(used.get(k, 0) / v + 1e-6) for k, v in needs), default=0)):
+            taken += n
+            for name, amount in needs:
+                used[name] -= n * amount
+    return taken
+
+
+class GangLag:
+    """While Ray places a gang, its bundles are taken from the nodes and it is still listed as pending."""
+
+    def __init__(self) -> None:
+        self._room: dict[str, dict[str, float]] = {}  # by gang: how full each of its hosts was
+        self._paused: Counter[str] = Counter()
+
+    def paused(self, gangs: Iterable[Gang], raylets: Mapping[str, Raylet]) -> set[str]:
+        """Those whose room has just been taken, which may well be by themselves."""
+        filled = [
+            gang.key
+            for gang in gangs
+            if self._paused[gang.key] < LAG_ROUNDS
+            and all(id in raylets for id in self._room.get(gang.key, ()))
+            and any(_fullness(raylets[id]) > was for id, was in self._room.get(gang.key, {}).items())
+        ]
+        self._paused = Counter({key: self._paused[key] + 1 for key in filled})
+        return set(filled)
+
+    def note(self, hosts: Mapping[str, Iterable[str]], raylets: Mapping[str, Raylet]) -> None:
+        self._room = {
+            **{key: room for key, room in self._room.items() if key in self._paused},
+            **{
+                key: {id: _fullness(raylets[id]) if id in raylets else 0.0 for id in ids}
+                for key, ids in hosts.items()
+            },
+        }
+
+
+def _fullness(raylet: Raylet) -> float:
+    return sum(amount / raylet.node.total[name] for name, amount in raylet.used.items())
+
+
+class RequestLag:
+    """Train asks for its GPUs just before it makes their gang, so new GPU bundles wait for it."""
+
+    def __init__(self) -> None:
+        self._rounds: deque[Counter[Bundle]] = deque([Counter()] * LAG_ROUNDS, maxlen=LAG_ROUNDS)
+        self.holding = False
+
+    def hold(self, requests: Sequence[ResourceRequest]) -> list[ResourceRequest]:
+        asked: Counter[Bundle] = Counter()
+        steady = []
+        self.holding = False
+        for request in requests:
+            bundles = []
+            for bundle, count in request.bundles:
+                old = min(earlier[bundle] for earlier in self._rounds) - asked[bundle]
+                asked[bundle] += count
+                counted = max(0, min(count, old)) if bundle.gpus else count
+                self.holding |= counted < count
+                if counted:
+                    bundles.append((bundle, counted))
+            steady.append(replace(request, bundles=tuple(bundles)))
+        self._rounds.append(asked)
+        return steady

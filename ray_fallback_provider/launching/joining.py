@@ -1,0 +1,54 @@
+"""Watches each instance from its launch until its raylet runs."""
+
+from collections.abc import Collection
+
+from ray_fallback_provider.backends.base import Instance
+from ray_fallback_provider.backends.errors import Action, Refusal, Scope, Verdict
+from ray_fallback_provider.launching.context import Context
+
+_DIED = Refusal(Verdict(Action.NEW_TOKEN), "EndedBeforeJoining")
+
+
+class Joining:
+    def __init__(self, context: Context) -> None:
+        self._c = context
+        # From adoption, not from launch: after a second `ray up`, Ray installs old workers again.
+        self._adopted: dict[str, float] = {}
+
+    def check(self, shown: Collection[str]) -> None:
+        """`shown` holds the instances that Ray has been given."""
+        c, now = self._c, self._c.clock.now()
+        self.learn_from_deaths()
+        for instance in filter(None, map(c.fleet.get, self._adopted.keys() & c.seen.raylets.keys())):
+            if offering := c.inventory.offering_of(instance):
+                c.shortages.record_join(offering)
+            c.chronicle.tell("join", f"{instance.id} has joined: {offering or instance.node_type}.")
+        booting = [id for id in shown if id not in c.seen.raylets and id not in c.seen.leaving]
+        self._adopted = {id: self._adopted.get(id, now) for id in booting}
+        limit = c.cluster.provider.join_timeout_seconds
+        for id, since in self._adopted.items():
+            instance = c.fleet.get(id)
+            if instance and not instance.is_head and now - since > limit:
+                self.give_up(instance, f"it had not joined after {limit:g} s (provider.join_timeout_seconds)")
+
+    def learn_from_deaths(self) -> None:
+        for instance in self._c.fleet.take_deaths():
+            self._died(instance)
+
+    def give_up(self, instance: Instance, why: str) -> None:
+        c = self._c
+        if offering := c.inventory.offering_of(instance):
+            c.shortages.record_never_joined(offering, why)
+        c.chronicle.tell("refusal", f"Terminating {instance.id}, {offering or instance.node_type}: {why}.")
+        c.reaper.terminate([instance.id])
+
+    def _died(self, instance: Instance) -> None:
+        c, refusal = self._c, instance.refusal
+        offering = c.inventory.offering_of(instance)
+        if instance.is_head or instance.id in c.reaper or offering is None:
+            return
+        if refusal and refusal.verdict.scope is not Scope.NOTHING:
+            c.shortages.record(offering, refusal)
+        elif instance.id in c.loads and instance.id not in c.seen.raylets:
+            c.shortages.record_mishap(offering, refusal or _DIED)
+        c.chronicle.tell("refusal", f"Lost {instance.id}, {offering}{f': {refusal}' if refusal else '.'}")

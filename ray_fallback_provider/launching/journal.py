@@ -1,0 +1,83 @@
+"""The claims that a restart must know about. Each is written before its call is sent."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from ray_fallback_provider.config.models import Market
+
+JOURNAL_FILE = "claims.json"
+VERSION = 1
+
+
+class Entry(BaseModel):
+    """The stored form of a claim. A change to it needs a new VERSION and a migration."""
+
+    token: str
+    # open: no answer yet. delivered: its nodes have not all joined. spent: whatever it made is swept.
+    status: Literal["open", "delivered", "spent"] = "open"
+    at: float  # when it got that status
+    offering: str
+    site: str
+    zone: str
+    market: Market
+    instance_type: str
+    count: int
+    whole: bool
+    tags: dict[str, str]
+    restart: tuple[str, ...] = ()
+    gangs: tuple[str, ...] = ()
+    instances: tuple[str, ...] = ()
+    doubtful: bool = False  # spent with its outcome unknown, and its site has not been listed since
+
+
+class NewerJournal(RuntimeError):
+    pass
+
+
+class DamagedJournal(ValueError):
+    pass
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / JOURNAL_FILE
+        self._written = ""
+
+    def read(self, head: str) -> list[Entry]:
+        """Nothing if another head wrote it: those claims belong to a cluster that has ended."""
+        try:
+            stored = json.loads(self.path.read_bytes())
+            if stored["version"] > VERSION:
+                raise NewerJournal(
+                    f"{self.path} has format {stored['version']}, and this release reads up to {VERSION}. "
+                    "Run `ray up` with the newer release of ray-fallback-provider."
+                )
+            return [Entry(**entry) for entry in stored["claims"]] if stored["head"] == head else []
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except (ValueError, KeyError, TypeError) as error:
+            aside = self.path.replace(self.path.with_suffix(".damaged"))
+            raise DamagedJournal(f"The claim journal could not be read, and is kept as {aside}.") from error
+
+    def write(self, head: str, entries: Iterable[Entry]) -> None:
+        claims = [entry.model_dump(mode="json") for entry in entries]
+        text = json.dumps({"version": VERSION, "head": head, "claims": claims})
+        if text != self._written:
+            write_atomically(self.path, text, durable=True)
+            self._written = text
+
+
+def write_atomically(path: Path, text: str, durable: bool = False) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    draft = path.with_suffix(".draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(path)

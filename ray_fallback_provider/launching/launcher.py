@@ -1,0 +1,229 @@
+"""One autoscaler's launcher: it plans in each round, and again whenever a cloud answers."""
+
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from ray_fallback_provider.backends.base import Instance, State
+from ray_fallback_provider.backends.errors import Cause
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.config.pools import Site
+from ray_fallback_provider.launching.census import census
+from ray_fallback_provider.launching.claims import Claims
+from ray_fallback_provider.launching.context import Context
+from ray_fallback_provider.launching.demand.pending import Pending
+from ray_fallback_provider.launching.joining import Joining
+from ray_fallback_provider.launching.moves.moves import Moves
+from ray_fallback_provider.launching.observation import Observation, RayControl
+from ray_fallback_provider.launching.parts import Parts
+from ray_fallback_provider.launching.queues import Queues
+from ray_fallback_provider.launching.report import Report
+from ray_fallback_provider.launching.reporter import Reporter
+from ray_fallback_provider.launching.runtime import Runtime
+from ray_fallback_provider.planning.plan import Launch, Plan
+from ray_fallback_provider.planning.planner import Planner
+from ray_fallback_provider.planning.snapshot import MIN_WORKERS_KEY, Load, Node, Stock
+
+STALE_SECONDS = 60.0  # demand that is older is not bought for
+FAILURES_BEFORE_OUT = 2
+
+
+class Launcher:
+    def __init__(self, cluster: Cluster, runtime: Runtime, ray: RayControl) -> None:
+        self.context = c = Context(cluster, runtime, ray)
+        self._lock = threading.RLock()
+        self._planner = Planner(cluster)
+        self._pending = Pending(c)
+        self._claims = Claims(c, self._lock, self._delivered, self._answered)
+        self._parts = Parts(c, self._pending)
+        self._queues = Queues(c, self._pending)
+        self._joining = Joining(c)
+        self._moves = Moves(c, self._pending)
+        self._reporter = Reporter(c, self._pending, self._claims, self._queues, self._moves)
+        self._seen_at: float | None = None
+        self._shown: list[str] = []
+        self._nodes: tuple[Node, ...] = ()
+        self.plan = Plan()
+
+    def configure(self, cluster: Cluster) -> None:
+        with self._lock:
+            self.context.configure(cluster)
+            self._planner = Planner(cluster)
+
+    def close(self) -> None:
+        """Another launcher takes over, from the journal."""
+        with self._lock:
+            self._claims.closed = True
+
+    def list_for_ray(self) -> list[str]:
+        """The instances that Ray is to install, run and remove."""
+        c = self.context
+        c.fleet.refresh(self._sites(), notices=True)
+        if unlisted := self._sites() - c.fleet.listings.keys():  # those that the head's tags have just named
+            c.fleet.refresh(unlisted, notices=True)
+        with self._lock:
+            if not self._claims.recovered and (head := c.fleet.head()):
+                self._claims.recover(head.id)
+            self._shown = [
+                instance.id
+                for instance in c.fleet.live()
+                if instance.is_head or (instance.state is not State.QUEUED and not self._hidden(instance))
+            ]
+            # Ray would take a raylet's absence from this list for its end, and later install it again.
+            strays = [id for id in c.seen.raylets if c.fleet.get(id) is None and id not in c.reaper]
+        return self._shown + strays
+
+    def round(self, seen: Observation) -> None:
+        """Call it only once the head's raylet runs."""
+        c = self.context
+        with self._lock:
+            c.seen, c.fleet.vouched, self._seen_at = seen, seen.raylets.keys(), c.clock.now()
+            if not self._claims.recovered and seen.head:
+                self._claims.recover(seen.head)
+            c.reaper.retry()
+            self._joining.check([id for id in self._shown if c.alive(id)])
+            self._pending.observe()
+            self._queues.check()
+            self._moves.before_planning()
+            self._plan()
+            c.loads = {id: load for id, load in c.loads.items() if self._follows_load(id)}
+            self._moves.after_planning(self.plan, self._nodes)
+            self._queues.cancel_unwanted(self.kept())
+            self._queues.look_back()
+            self._claims.tidy(self._settled)
+        c.jobs.start()
+
+    def kept(self) -> set[str]:
+        """Nodes that are not to be removed as idle."""
+        with self._lock:
+            if self._pending.unsure:
+                return {node.id for node in self._nodes}
+            return self._pending.kept().union(self._moves.kept(), *self.plan.hosts.values())
+
+    def infeasible(self) -> set[str]:
+        """The keys, as Ray's messages give them, of demand that nothing could ever host."""
+        with self._lock:
+            return {self._pending.rays_key(w.demand) for w in self.plan.waiting if w.infeasible}
+
+    def give_up(self, ids: Iterable[str]) -> None:
+        """Ray is done with these: they are idle, dead, over a limit, or would not install."""
+        c = self.context
+        with self._lock:
+            ids = [id for id in ids if id not in c.reaper]
+            for instance in filter(None, map(c.fleet.get, ids)):
+                if instance.live and instance.tags.get(tags.STATUS) == "update-failed":
+                    self._joining.give_up(instance, "Ray could not set it up; monitor.log has the output")
+            c.reaper.release(ids)
+        c.jobs.start()
+
+    def report(self) -> Report:
+        with self._lock:
+            return self._reporter.report(self.plan)
+
+    def in_flight(self) -> list[tuple[str, str, int, float]]:
+        """Node type, instance type, count and start of each launch that Ray knows nothing of yet."""
+        with self._lock:
+            claims = [(claim.entry, claim.offering.node_type) for claim in self._claims.open.values()]
+            queued = [(i.node_type, i.instance_type, 1, self._seen_at or 0) for i in self._queues.queued()]
+        return [(node_type, e.instance_type, e.count, e.at) for e, node_type in claims] + queued
+
+    def failures(self) -> list[tuple[str, str, str, float]]:
+        """Node type, instance type, cause and time of each shortage."""
+        with self._lock:
+            shortages = self.context.shortages.current()
+        return [
+            (s.offering.node_type, s.offering.group.instance_type, f"{s.what}: {s.detail}", s.since)
+            for s in shortages
+        ]
+
+    def _sites(self) -> set[Site]:
+        c = self.context
+        return {*c.inventory.sites, *c.fleet.tagged_sites, *(instance.site for instance in c.fleet.live())}
+
+    def _hidden(self, instance: Instance) -> bool:
+        id = instance.id
+        claimed = self._claims.in_flight(instance) or self._claims.late(instance)
+        return (
+            claimed or id in self.context.reaper or self._parts.hidden(id) or self._moves.fragments.hidden(id)
+        )
+
+    def _follows_load(self, id: str) -> bool:
+        return self.context.alive(id) and id not in self.context.seen.raylets
+
+    def _settled(self, id: str) -> bool:
+        instance = self.context.fleet.get(id)
+        ended = instance is None or not instance.live
+        return ended or (id in self.context.seen.raylets and id not in self._parts)
+
+    def _delivered(self, instance: Instance, load: Load, gangs: Collection[str]) -> None:
+        self.context.loads[instance.id] = load
+        self._moves.note_delivery(instance.id, load)
+        standing = any(key == MIN_WORKERS_KEY.format(instance.node_type) for key, _, _ in load)
+        if gangs and not standing:
+            self._parts.add(instance, gangs)
+
+    def _answered(self) -> None:
+        if self._seen_at is not None and self.context.clock.now() - self._seen_at <= STALE_SECONDS:
+            self._joining.learn_from_deaths()
+            self._queues.check()
+            self._plan()
+
+    def _plan(self) -> None:
+        c, open_claims = self.context, list(self._claims.open.values())
+        in_flight = {key for claim in open_claims for key in (*claim.demand, *claim.entry.gangs)}
+        self._nodes = tuple(census(c, self._claims, self._parts, self._moves))
+        snapshot = replace(
+            self._pending.snapshot(whole_only=self._parts.resting() | self._queues.demand_in_line().keys()),
+            nodes=self._nodes,
+            replacements=self._moves.replacements(in_flight),
+            stock={
+                **c.shortages.stock(c.cluster.offerings, ((x.offering, x.entry.count) for x in open_claims)),
+                **self._out_of_reach(),
+            },
+        )
+        loads = (load for claim in open_claims for load in claim.loads)
+        self.plan = plan = self._queues.plan(snapshot, self._planner.plan_snapshot, loads)
+        self._pending.note(plan, in_flight)
+        self._moves.returns.note(plan)
+        self._reporter.tell_waits(plan, in_flight)
+        if self._parts.settle(plan, in_flight):
+            # The plan counted on nodes that are now leaving, and on stock that they have given back.
+            self._plan()
+        elif self._claims.recovered and not self._moves.interruptions.head_ending:
+            launches = self._next_launches(
+                plan, {gang for claim in open_claims for gang in claim.entry.gangs}
+            )
+            self._claims.make(launches)
+            for launch in launches:
+                self._queues.note_launch(launch)
+
+    def _next_launches(self, plan: Plan, busy: set[str]) -> list[Launch]:
+        """One call at a time for each gang, so that a refusal leaves the least to give back."""
+
+        def doubt(launch: Launch) -> float:
+            # A gang that fell short before asks first where it was last refused.
+            again = any(map(self._parts.rolled_back, launch.gangs))
+            return -self.context.shortages.refused_at(launch.offering) if again and launch.whole else 0
+
+        launches = []
+        for launch in sorted(plan.launches, key=doubt):
+            if busy.isdisjoint(launch.gangs):
+                launches.append(launch)
+            busy.update(launch.gangs)
+        return launches
+
+    def _out_of_reach(self) -> Mapping[str, Stock]:
+        """We do not launch where we have never seen what runs, nor into an outage if there is a choice."""
+        c = self.context
+        listings = {site: c.fleet.listings.get(site) for site in c.inventory.sites}
+        failing = {s for s, x in listings.items() if x is None or x.failures >= FAILURES_BEFORE_OUT}
+        choice = any(offering.site not in failing for offering in c.cluster.offerings)
+        out = {
+            site: Stock(
+                0, Cause.OUTAGE.value, f"its instances cannot be listed: {x.error if x else 'not yet'}"
+            )
+            for site, x in listings.items()
+            if x is None or x.good_at is None or (choice and site in failing)
+        }
+        return {o.key: out[o.site] for o in c.cluster.offerings if o.site in out} if out else {}

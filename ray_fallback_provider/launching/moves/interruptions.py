@@ -1,0 +1,138 @@
+"""The cloud has said that it will take a node: drain it, and buy its replacement at once."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from ray_fallback_provider.backends.base import Instance, Notice
+from ray_fallback_provider.backends.errors import Scope
+from ray_fallback_provider.config import labels
+from ray_fallback_provider.launching.context import Context
+from ray_fallback_provider.launching.demand.pending import Pending
+from ray_fallback_provider.launching.moves.rules import same
+from ray_fallback_provider.launching.observation import Raylet
+from ray_fallback_provider.planning.demand import Bundle, Replacement, Selector
+from ray_fallback_provider.planning.fit import place_on
+
+KEEP_SECONDS = 120.0  # past the deadline, for Ray to notice the loss and move the work
+
+
+@dataclass
+class _Loss:
+    notice: Notice
+    replacement: Replacement | None
+    pending_then: Counter[str]
+    new: str = ""  # the replacement's instance
+
+
+class Interruptions:
+    def __init__(self, context: Context, pending: Pending) -> None:
+        self._c = context
+        self._pending = pending
+        self._losses: dict[str, _Loss] = {}
+        self.head_ending = False
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._losses and self._c.fleet.notices.get(id) is not None
+
+    def check(self) -> None:
+        c, now = self._c, self._c.clock.now()
+        self.head_ending = False
+        fresh = []
+        for id, notice in list(c.fleet.notices.items()):
+            instance = c.fleet.get(id)
+            if instance is None or not c.alive(id):
+                continue
+            if instance.is_head:
+                self._end_with_head(notice)
+            elif id not in self._losses:
+                self._losses[id] = _Loss(notice, None, self._pending_now())
+                fresh.append(instance)
+        for instance in fresh:
+            self._begin(instance, self._losses[instance.id])
+        for id, loss in list(self._losses.items()):
+            raylet = c.seen.raylets.get(id)
+            if raylet and c.alive(id) and not raylet.node.leaving:
+                c.ray.drain(raylet, str(loss.notice.refusal), loss.notice.deadline)
+            if self._pending_now() - loss.pending_then:
+                loss.replacement = None  # its work may be pending by now, and is then planned as such
+            if now > loss.notice.deadline + KEEP_SECONDS and not c.alive(id):
+                del self._losses[id]
+
+    def replacements(self) -> list[Replacement]:
+        return [
+            loss.replacement
+            for id, loss in self._losses.items()
+            if loss.replacement and self._c.alive(id) and not self._c.alive(loss.new)
+        ]
+
+    def note_delivery(self, key: str, id: str) -> None:
+        for loss in self._losses.values():
+            if loss.replacement and loss.replacement.key == key:
+                loss.new = id
+
+    def kept(self) -> set[str]:
+        return {loss.new for loss in self._losses.values()}
+
+    def _pending_now(self) -> Counter[str]:
+        tasks = {key: tasks.count for key, tasks in self._pending.tasks.items()}
+        return Counter({**tasks, **dict.fromkeys(self._pending.gangs, 1)})
+
+    def _end_with_head(self, notice: Notice) -> None:
+        """Nothing would ever end the workers that outlive their head. Slurm's end by themselves."""
+        c = self._c
+        self.head_ending = True
+        message = (
+            f"The head is about to end ({notice.refusal}). Terminating cloud workers, launching no more."
+        )
+        c.chronicle.tell_once("head ending", "interruption", message)
+        c.reaper.terminate(i.id for i in c.fleet.live() if not i.is_head and i.site.cloud != "slurm")
+
+    def _begin(self, instance: Instance, loss: _Loss) -> None:
+        c, notice = self._c, loss.notice
+        offering, raylet = c.inventory.offering_of(instance), c.seen.raylets.get(instance.id)
+        if offering and notice.refusal.verdict.scope is not Scope.NOTHING:
+            c.shortages.record(offering, notice.refusal)
+        elif offering and raylet is None:
+            c.shortages.record_mishap(offering, notice.refusal)
+        seconds = max(0.0, notice.deadline - c.clock.now())
+        what = f"{instance.id}, {offering or instance.node_type}, ends in {seconds:.0f} s ({notice.refusal})"
+        if raylet is None:
+            c.chronicle.tell("interruption", f"{what}. Terminating it, since it has not joined.")
+            c.reaper.terminate([instance.id])
+            return
+        loss.replacement = self._replacement(instance, raylet)
+        c.chronicle.tell("interruption", f"{what}. Draining{' and replacing' * bool(loss.replacement)} it.")
+
+    def _replacement(self, instance: Instance, raylet: Raylet) -> Replacement | None:
+        c, own = self._c, self._c.inventory.labels_of(instance)
+        if not raylet.used:
+            return None
+        place = self._place_of_gangs(raylet)
+        card = same(own, labels.ACCELERATOR) if raylet.used.get("GPU") else ()
+        bundle = Bundle.of(raylet.used, tuple(dict.fromkeys([tuple(sorted(place + card)), place])))
+        others = [r.node for id, r in c.seen.raylets.items() if id not in self._losses and c.alive(id)]
+        # A gang may need its bundles on a node of their own, whatever room there is elsewhere.
+        if not raylet.node.groups and place_on(others, ((replace(bundle, selectors=(card,)), 1),)):
+            return None
+        return Replacement(key=f"replacement:{instance.id}", bundle=bundle)
+
+    def _place_of_gangs(self, raylet: Raylet) -> Selector:
+        own, keys = raylet.node.labels, set()
+        for group in raylet.node.groups:
+            layout = self._pending.memory.layout_of(group)
+            zones = {
+                r.node.labels.get(labels.ZONE)
+                for r in self._c.seen.raylets.values()
+                if group in r.node.groups
+            }
+            # Of a gang that we never saw pending, we know only where it lies.
+            topology = layout.topology if layout else labels.ZONE if len(zones) == 1 else None
+            keys |= {labels.CLOUD, labels.REGION, topology or labels.REGION}
+            if self._c.cluster.provider.gang_scope == "zone" or self._one_zone(raylet):
+                keys.add(labels.ZONE)
+        return same(own, *sorted(keys))
+
+    def _one_zone(self, raylet: Raylet) -> bool:
+        instance = self._c.fleet.get(raylet.node.id)
+        offering = self._c.inventory.offering_of(instance) if instance else None
+        return offering is not None and offering.group.one_zone

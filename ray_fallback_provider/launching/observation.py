@@ -1,0 +1,59 @@
+"""What Ray tells the launcher in a round, and what the launcher may ask of Ray."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ray_fallback_provider.planning.demand import Gang, ResourceRequest, Selector, Tasks
+from ray_fallback_provider.planning.snapshot import Node
+
+# Every node has these, and no work can take them along to another node.
+_OF_THE_NODE = ("node:", "object_store_memory")
+
+
+@dataclass(frozen=True)
+class Raylet:
+    id: str  # Ray's node id, in hex
+    node: Node
+
+    @property
+    def used(self) -> dict[str, float]:
+        total, free = self.node.total, self.node.free
+        amounts = {name: round(total[name] - free.get(name, 0), 4) for name in total}
+        return {name: n for name, n in amounts.items() if n > 0 and not name.startswith(_OF_THE_NODE)}
+
+
+@dataclass(frozen=True)
+class Observation:
+    raylets: Mapping[str, Raylet] = field(default_factory=dict)  # the live ones, by instance id
+    leaving: frozenset[str] = frozenset()  # instances that Ray is draining or has given up
+    gangs: tuple[Gang, ...] = ()
+    tasks: tuple[Tasks, ...] = ()
+    requests: tuple[ResourceRequest, ...] = ()
+
+    @property
+    def head(self) -> str | None:
+        return next((id for id, raylet in self.raylets.items() if raylet.node.is_head), None)
+
+
+@dataclass(frozen=True)
+class Work:
+    """One actor."""
+
+    resources: Mapping[str, float]
+    restartable: bool
+    in_gang: bool = False
+    name: str = ""
+    selector: Selector = ()
+    moves_itself: bool = False  # Serve starts a replica elsewhere before it stops one on a draining node
+
+
+class RayControl(Protocol):
+    """All best effort: a GCS that does not answer gives False or None."""
+
+    def drain(self, raylet: Raylet, why: str, deadline: float) -> bool: ...
+
+    def stop(self, raylet: Raylet) -> bool: ...
+
+    def work(self) -> Mapping[str, Sequence[Work]] | None:
+        """By Ray's node id."""

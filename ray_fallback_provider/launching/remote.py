@@ -1,0 +1,132 @@
+"""The fleet as `ray up`, `exec` and `down` see it. They have no last good view to fall back on."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from ray_fallback_provider.backends.base import Instance
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.clock import Clock
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.pools import Site
+from ray_fallback_provider.launching.fleet import Fleet
+
+TRIES = 4
+
+
+class Unreachable(RuntimeError):
+    pass
+
+
+class Remote:
+    def __init__(
+        self,
+        fleet: Fleet,
+        home: Site | None,
+        sites: Collection[Site],
+        clock: Clock,
+        warn: Callable[[str], None],
+    ) -> None:
+        """`home` is None for a config that was not bootstrapped."""
+        self.fleet = fleet
+        self._home = home
+        self._sites = set(sites)
+        self._clock = clock
+        self._warn = warn
+        self._warned: set[str] = set()
+        self._stuck: dict[str, str] = {}  # instances that would not end: why
+        self._saw_head = False
+        self._listed_all = False  # then a failure is named once the rest has been cleared
+
+    def instances(self, wanted: Mapping[str, str]) -> list[Instance]:
+        # `ray down` asks for the workers first, and goes on until neither they nor a head are left.
+        return [
+            instance
+            for instance in (self._heads() if wanted.get(tags.KIND) == tags.HEAD else self._everything())
+            if wanted.items() <= instance.tags.items() and instance.id not in self._stuck
+        ]
+
+    def end(self, ids: Iterable[str]) -> None:
+        """The head's site goes first, and the head first in it, so that it launches nothing more."""
+        batches: dict[tuple[bool, Site], list[Instance]] = defaultdict(list)
+        for instance in filter(None, map(self.fleet.get, ids)):
+            batches[not instance.is_head, instance.site].append(instance)
+        for (_, site), instances in sorted(batches.items()):
+            try:
+                self._retrying(TRIES)(self.fleet.backend(site).release, instances)
+            except CloudError as error:
+                self._stuck.update({instance.id: f"in {site}: {error}" for instance in instances})
+            else:
+                self.fleet.mark_ended(instance.id for instance in instances)
+
+    def end_or_fail(self, id: str) -> None:
+        self.end([id])
+        if id in self._stuck:
+            raise Unreachable(f"Could not end {id} {self._stuck.pop(id)}")
+
+    def find(self, id: str, fresh: bool) -> Instance | None:
+        known = self.fleet.get(id)
+        if fresh or known is None:
+            self.fleet.refresh([known.site] if known else self._sites | self.fleet.tagged_sites, patient=True)
+        return self.fleet.get(id)
+
+    def set_tags(self, instance: Instance, new: Mapping[str, str]) -> None:
+        # A new instance may not be known to the cloud's other calls for a while.
+        self._retrying(2 * TRIES)(self.fleet.set_tags, instance, new)
+
+    def _retrying(self, tries: int) -> Retrying:
+        return Retrying(
+            retry=retry_if_exception_type(CloudError),
+            stop=stop_after_attempt(tries),
+            wait=wait_exponential(max=20),
+            sleep=self._clock.sleep,
+            reraise=True,
+        )
+
+    def _heads(self) -> list[Instance]:
+        sites = {self._home} if self._home else self._sites
+        failed = self._list(sites)
+        heads = [instance for instance in self.fleet.live() if instance.is_head]
+        if failed and not heads and not self._listed_all:
+            raise Unreachable(f"Cannot tell whether the cluster has a head.{_lines(failed)}")
+        return heads
+
+    def _everything(self) -> list[Instance]:
+        failed = self._list(self._sites | self.fleet.tagged_sites)
+        failed.update(self._list(self.fleet.tagged_sites - self.fleet.listings.keys()))
+        self._listed_all = True
+        self._saw_head |= self.fleet.head() is not None
+        # The head's tags name every other site that it has launched in.
+        unused = {
+            s for s in failed if self._saw_head and s != self._home and s not in self.fleet.tagged_sites
+        }
+        left = [f"{site} could not be listed: {why}" for site, why in failed.items() if site not in unused]
+        left += [f"{id} could not be ended {why}" for id, why in self._stuck.items()]
+        live = [instance for instance in self.fleet.live() if instance.id not in self._stuck]
+        if left and not live:
+            raise Unreachable(
+                "Instances of this cluster may still run, and bill."
+                + "".join(f"\n  {line}" for line in left)
+                + "\nEverything else is cleared. Mend the cause and run `ray down` again, with a pool for"
+                " each of these places in the file."
+            )
+        for line in (*left, *(f"{site}, where nothing was launched, could not be listed" for site in unused)):
+            if line not in self._warned:
+                self._warned.add(line)
+                self._warn(line)
+        return live
+
+    def _list(self, sites: set[Site]) -> dict[Site, str]:
+        """Returns those that could not be listed, each with why."""
+        for attempt in range(TRIES - 1):
+            if not sites:
+                break
+            self._clock.sleep(attempt)
+            self.fleet.refresh(sites, patient=True)
+            sites = {site for site in sites if self.fleet.listings[site].error}
+        return {site: self.fleet.listings[site].error for site in sorted(sites)}
+
+
+def _lines(failed: Mapping[Site, str]) -> str:
+    return "".join(f"\n  {site} could not be listed: {why}" for site, why in failed.items())

@@ -1,0 +1,170 @@
+"""Asks each pool's back end what it sells, for bootstrapping."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ray_fallback_provider.backends.base import BootstrapContext
+from ray_fallback_provider.backends.errors import CloudError
+from ray_fallback_provider.config import labels
+from ray_fallback_provider.config.bootstrapped import Bootstrapped, NodeTypeFacts, OfferingGroup
+from ray_fallback_provider.config.errors import ConfigError, Problem
+from ray_fallback_provider.config.models import ProviderConfig
+from ray_fallback_provider.config.offerings import make_offerings
+from ray_fallback_provider.config.pools import DEFAULT_POOL, Pool, Site, cloud_of, default_pool, pools_of
+from ray_fallback_provider.launching.fleet import Fleet
+
+_MARKET_KEYS = ("InstanceMarketOptions", "scheduling")
+
+
+def home_of(config: Mapping[str, Any], provider: ProviderConfig) -> Site:
+    """The provider's own region, or else that of the first pool in the head's cloud."""
+    cloud = cloud_of(config["available_node_types"][config["head_node_type"]]["node_config"])
+    sites = (pool.site for pool in (default_pool(provider, cloud), *pools_of(provider)))
+    return next(site for site in sites if site.cloud == cloud and site.region)
+
+
+class Survey:
+    def __init__(
+        self, context: BootstrapContext, provider: ProviderConfig, fleet: Fleet, strict: bool
+    ) -> None:
+        """Unless `strict`, even a mistake in a pool only makes it unusable: `ray down` must get through."""
+        self._context = context
+        self._config = context.config
+        self._provider = provider
+        self._fleet = fleet
+        self._strict = strict
+        self._problems: list[Problem] = []
+        self._unusable: dict[str, str] = {}
+
+    def run(self, launch_hash: Callable[[dict[str, Any]], str]) -> Bootstrapped:
+        """Also fills in the resources of the config's node types."""
+        home = self._context.home
+        try:
+            self._fleet.backend(home).bootstrap_home(self._context)
+            head = list(self._head_groups())
+        except CloudError as error:
+            raise ConfigError.at(
+                ("provider",),
+                f"the head's place, {home}, could not be prepared ({error})",
+                "Check your credentials; `ray-fallback check --cloud` tests them.",
+            ) from None
+        workers = [
+            group.model_copy(update={"launch_hash": launch_hash(group.node_config)})
+            for pool in pools_of(self._provider)
+            for group in self._worker_groups(pool)
+        ]
+        found = Bootstrapped(
+            home=str(home),
+            node_types={name: self._facts(name, [*head, *workers]) for name in self._types},
+            head=tuple(head),
+            workers=tuple(workers),
+        )
+        self._check(found)
+        if self._problems and self._strict:
+            raise ConfigError(dict.fromkeys(self._problems))
+        # What was let through must not be launched from, nor cached for the next `ray up`.
+        if self._problems:
+            self._unusable = {pool.name: str(self._problems[0]) for pool in pools_of(self._provider)}
+            found = found.model_copy(update={"workers": ()})
+        return found.model_copy(update={"unusable": self._unusable})
+
+    @property
+    def _types(self) -> dict[str, dict[str, Any]]:
+        return self._config["available_node_types"]
+
+    def _head_groups(self) -> Iterator[OfferingGroup]:
+        name, context = self._config["head_node_type"], self._context
+        backend, failures = self._fleet.backend(context.home), []
+        pools = self._head_pools(name)
+        for pool in pools:
+            # Its own node_config may put the head on spot. Nothing of a pool's may.
+            steered = any(key in pool.node_config for key in _MARKET_KEYS)
+            plain = replace(
+                pool, market="on-demand" if steered else None, reservation_ids=(), placement_group=None
+            )
+            try:
+                groups = backend.bootstrap_pool(context, plain, [name])
+            except (CloudError, ConfigError) as error:
+                failures.append(error)
+                if isinstance(error, ConfigError):
+                    self._problems += error.problems
+                continue
+            for group in groups:
+                node_config = {**self._config.get("head_node", {}), **group.node_config}
+                yield group.model_copy(update={"node_config": node_config})
+        if self._strict and len(failures) == len(pools):
+            raise failures[0]
+
+    def _head_pools(self, name: str) -> list[Pool]:
+        home = self._context.home
+        every = pools_of(self._provider)
+        at_home = [pool for pool in every if pool.site == home]
+        fit = [
+            pool
+            for pool in at_home
+            if pool.admits(name, self._types[name]["node_config"])
+            if pool.market != "reserved" and pool.max_nodes != 0
+        ]
+        own = default_pool(self._provider, home.cloud)
+        usable = own.site == home and (home.cloud != "slurm" or own.partition or not at_home)
+        if not fit and usable and all(pool.name != DEFAULT_POOL for pool in every):
+            return [own]
+        return sorted(fit or at_home or [own], key=lambda pool: pool.market == "spot")
+
+    def _worker_groups(self, pool: Pool) -> list[OfferingGroup]:
+        by_market: dict[Any, list[str]] = {}
+        for name, spec in self._types.items():
+            only_head = name == self._config["head_node_type"] and not spec.get("max_workers")
+            if pool.admits(name, spec["node_config"]) and not only_head:
+                stated = (spec.get("labels") or {}).get(labels.MARKET)
+                market = pool.market or (stated if stated in ("spot", "on-demand") else None)
+                by_market.setdefault(market, []).append(name)
+        try:
+            return [
+                group
+                for market, names in by_market.items()
+                for group in self._fleet.backend(pool.site).bootstrap_pool(
+                    self._context, replace(pool, market=market), names
+                )
+            ]
+        except ConfigError as error:
+            self._problems += error.problems
+        except CloudError as error:
+            self._unusable[pool.name] = str(error)
+            self._context.warn(f"Pool {pool.name} is unusable until the next `ray up`: {error}")
+        return []
+
+    def _facts(self, name: str, groups: list[OfferingGroup]) -> NodeTypeFacts:
+        spec = self._types[name]
+        catalog = next((group.resources for group in groups if group.node_type == name), {})
+        stated = spec.get("resources") or {}
+        if labels.accelerator_of(stated):
+            catalog = {k: n for k, n in catalog.items() if not k.startswith(labels.ACCELERATOR_RESOURCE)}
+        spec["resources"] = {**catalog, **stated}
+        return NodeTypeFacts(
+            resources=spec["resources"], labels=spec.get("labels") or {}, priority=spec.get("priority", 0)
+        )
+
+    def _check(self, found: Bootstrapped) -> None:
+        provider, head_type = self._provider, self._config["head_node_type"]
+        heads = make_offerings(provider, found, found.head)
+        workers = make_offerings(provider, found, found.workers)
+        if not heads:
+            message = f"is not sold in any allowed zone of {found.home}"
+            remedy = "Choose another instance type or more zones, and check the node type's `labels`."
+            self._problems.append(Problem(("available_node_types", head_type), message, remedy))
+        for name in self._types.keys() - {head_type} - {offering.node_type for offering in workers}:
+            self._context.warn(
+                f"Node type {name} is not sold in any zone of a usable pool, so it is never launched."
+            )
+        cap = provider.max_usd_per_hour
+        if cap is None:
+            return
+        for name in sorted({o.group.instance_type for o in (*heads, *workers) if o.top_price is None}):
+            remedy = f"Add its on-demand price, as in `prices: {{{name}: 1.5}}`, or remove the cap."
+            message = f"cannot be kept, since the price of {name} is unknown"
+            self._problems.append(Problem(("provider", "max_usd_per_hour"), message, remedy))
+        if (price := max((o.top_price or 0 for o in heads), default=0)) > cap:
+            message = f"is below the {price:g} USD an hour that the head alone costs"
+            self._problems.append(Problem(("provider", "max_usd_per_hour"), message, "Raise the cap."))

@@ -1,0 +1,65 @@
+"""What `ray up` does to a cluster file before it launches anything."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from ray.autoscaler._private import util
+
+from ray_fallback_provider.backends.base import BootstrapContext
+from ray_fallback_provider.config.checks import problems_in
+from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.config.normalise import normalise
+from ray_fallback_provider.config.parsing import BOOTSTRAP_KEY, parse_provider
+from ray_fallback_provider.launching import runtime
+from ray_fallback_provider.launching.fleet import Fleet
+from ray_fallback_provider.launching.survey import Survey, home_of
+from ray_fallback_provider.ray_bridge import callers, console, shipping, stock_aws
+from ray_fallback_provider.ray_bridge.defaults import fill_defaults
+
+_AS_WRITTEN = "_as_written"
+_NOT_ON_THE_HEAD = ("ssh_proxy_command", "ssh_proxy_use_node_id")
+
+
+def fill_out(config: dict[str, Any]) -> dict[str, Any]:
+    """Ray swallows an error from this hook, so mistakes are left for `bootstrap` to report."""
+    config = normalise(copy.deepcopy(config))
+    section = config["provider"]
+    if problems_in(config):
+        # Ray's schema comes between the two, and its messages name no remedy and may quote a secret.
+        config["provider"] = {"type": section["type"], "module": section["module"], _AS_WRITTEN: section}
+    return fill_defaults(config)
+
+
+def bootstrap(config: dict[str, Any]) -> dict[str, Any]:
+    config = normalise(copy.deepcopy(config))
+    config["provider"] = config["provider"].get(_AS_WRITTEN, config["provider"])
+    if problems := problems_in(config):
+        raise ConfigError(problems)
+    config = fill_defaults(config)
+    provider = parse_provider(config["provider"])
+    context = BootstrapContext(config, home_of(config, provider), stock_aws.bootstrap_aws, console.warn)
+    fleet = Fleet(provider, config["cluster_name"], runtime.current())
+
+    def launch_hash(node_config: dict[str, Any]) -> str:
+        # As the stock provider hashes it on the head, so that the nodes which it stopped are reused.
+        auth = {key: value for key, value in config["auth"].items() if key not in _NOT_ON_THE_HEAD}
+        try:
+            return util.hash_launch_conf(node_config, auth)
+        except OSError as error:
+            raise ConfigError.at(
+                ("auth",), f"its key cannot be read ({error})", "Correct the path."
+            ) from None
+
+    found = Survey(context, provider, fleet, strict=not callers.is_other_command()).run(launch_hash)
+    config["provider"][BOOTSTRAP_KEY] = found.model_dump(mode="json", exclude_defaults=True)
+    shipping.stage(config["provider"], config["cluster_name"])
+    return config
+
+
+def prepare(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A parsed cluster file, checked and bootstrapped. Raises ConfigError."""
+    written = normalise(copy.deepcopy(dict(config)))
+    if problems := problems_in(written):
+        raise ConfigError(problems)
+    return bootstrap(util.prepare_config(written))

@@ -1,0 +1,39 @@
+"""What we ask of the GCS besides its state. All of it is best effort."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ray.core.generated.autoscaler_pb2 import DrainNodeReason
+
+from ray_fallback_provider.launching.chronicle import logger
+from ray_fallback_provider.launching.observation import Raylet, Work
+from ray_fallback_provider.ray_bridge.work import read_work
+
+
+class Gcs:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def drain(self, raylet: Raylet, why: str, deadline: float) -> bool:
+        try:
+            accepted, _ = self._client.drain_node(
+                node_id=raylet.id,
+                reason=DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION,
+                reason_message=why,
+                deadline_timestamp_ms=int(deadline * 1000),
+            )
+        except Exception as error:
+            logger.info("Could not drain %s: %r", raylet.node.id, error)
+            return False
+        return bool(accepted)
+
+    def stop(self, raylet: Raylet) -> bool:
+        """A draining raylet that still holds work does not end by itself, even at its deadline."""
+        try:
+            return bool(self._client.drain_nodes(node_ids=[bytes.fromhex(raylet.id)]))
+        except Exception as error:
+            logger.info("Could not stop Ray on %s: %r", raylet.node.id, error)
+            return False
+
+    def work(self) -> Mapping[str, Sequence[Work]] | None:
+        return read_work(self._client)

@@ -1,0 +1,131 @@
+"""Takes the place of Ray's scheduler. It tells Ray what to remove, and never what to launch."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingReply
+from ray.core.generated.instance_manager_pb2 import Instance, NodeKind, TerminationRequest
+
+from ray_fallback_provider.launching.launcher import Launcher
+from ray_fallback_provider.launching.observation import Observation, Raylet
+from ray_fallback_provider.planning import ray_state
+
+_COMING_OR_RUNNING = (Instance.ALLOCATED, Instance.RAY_INSTALLING, Instance.RAY_RUNNING)
+
+
+class FallbackScheduler:
+    def __init__(self, launcher: Launcher, before: Callable[[], None]) -> None:
+        self._launcher = launcher
+        self._before = before
+        self._stock = ResourceDemandScheduler(None)
+        self.rounds = 0
+
+    def schedule(self, request: Any) -> SchedulingReply:
+        self.rounds += 1
+        self._before()
+        records = [i.im_instance for i in request.current_instances]
+        # Ray drops the reply until the head's raylet runs, and its demand is incomplete until then.
+        if not any(r.node_kind == NodeKind.HEAD and r.status == Instance.RAY_RUNNING for r in records):
+            return SchedulingReply()
+        self._launcher.round(_observe(request))
+        reply = SchedulingReply(to_terminate=self._removals(request))
+        # An unusable pool might have hosted it, and Ray fails work that is called infeasible.
+        if not self._launcher.context.cluster.bootstrapped.unusable:
+            _add_infeasible(reply, request, self._launcher.infeasible())
+        return reply
+
+    def _removals(self, request: Any) -> list[Any]:
+        """What Ray's own scheduler removes, as idle or over a limit, when it is shown no demand."""
+        types = request.node_type_configs
+        # It fails on a node whose type has left the file. Such a node is removed once it is idle.
+        former = {i.im_instance.instance_type for i in request.current_instances} - types.keys()
+        stand_in = next(iter(types.values()))
+        bare = replace(
+            request,
+            node_type_configs={
+                **types,
+                **{
+                    name: replace(
+                        stand_in,
+                        name=name,
+                        min_worker_nodes=0,
+                        max_worker_nodes=2**31 - 1,
+                        idle_timeout_s=None,
+                    )
+                    for name in former
+                },
+            },
+            resource_requests=[],
+            gang_resource_requests=[],
+            cluster_resource_constraints=[],
+            current_instances=[
+                i for i in request.current_instances if i.im_instance.status in _COMING_OR_RUNNING
+            ],
+        )
+        if not _may_remove(bare):
+            return []
+        kept = self._launcher.kept()
+        ids = {i.im_instance.instance_id: i.cloud_instance_id for i in request.current_instances}
+        removals = []
+        for removal in self._stock.schedule(bare).to_terminate:
+            id = ids[removal.instance_id]
+            if removal.cause != TerminationRequest.Cause.IDLE or id not in kept:
+                removals.append(removal)
+                message = f"Removing {id} ({removal.instance_type}): {removal.details}."
+                self._launcher.context.chronicle.tell("removal", message)
+        return removals
+
+
+def _observe(request: Any) -> Observation:
+    raylets, held, given_up = {}, set(), set()
+    for instance in request.current_instances:
+        id, status, node = instance.cloud_instance_id, instance.im_instance.status, instance.ray_node
+        if node is not None and not ray_state.is_dead(node):
+            raylets[id] = Raylet(node.node_id.hex(), replace(ray_state.read_node(node), id=id))
+        if status != Instance.TERMINATED:
+            (held if status in _COMING_OR_RUNNING else given_up).add(id)
+    return Observation(
+        raylets=raylets,
+        leaving=frozenset((given_up - held).union(id for id, r in raylets.items() if r.node.leaving)),
+        gangs=tuple(map(ray_state.read_gang, request.gang_resource_requests)),
+        tasks=ray_state.read_tasks(request.resource_requests),
+        requests=tuple(map(ray_state.read_request, request.cluster_resource_constraints)),
+    )
+
+
+def _may_remove(request: Any) -> bool:
+    """Ray's scheduler copies every node several times, so it is spared the rounds with nothing to do."""
+    types, instances = request.node_type_configs, request.current_instances
+    workers = [i for i in instances if i.im_instance.node_kind != NodeKind.HEAD]
+    counts = dict.fromkeys(types, 0)
+    for instance in instances:
+        counts[instance.im_instance.instance_type] += 1
+
+    def idle(instance: Any) -> bool:
+        own = types[instance.im_instance.instance_type].idle_timeout_s
+        timeout = request.idle_timeout_s if own is None else own
+        node = instance.ray_node
+        return node is not None and timeout is not None and node.idle_duration_ms > timeout * 1000
+
+    return (
+        getattr(request, "pending_idle_timeout_s", None) is not None
+        or len(instances) > (request.max_num_nodes or len(instances))
+        or any(count > types[name].max_worker_nodes for name, count in counts.items())
+        or any(map(idle, workers))
+    )
+
+
+def _add_infeasible(reply: SchedulingReply, request: Any, keys: Collection[str]) -> None:
+    if not keys:
+        return
+    reply.infeasible_resource_requests = [
+        entry.request
+        for entry in request.resource_requests
+        if ray_state.tasks_key(ray_state.read_bundle(entry.request)) in keys
+    ]
+    reply.infeasible_gang_resource_requests = [
+        gang for gang in request.gang_resource_requests if ray_state.read_gang(gang).key in keys
+    ]
+    if ray_state.REQUEST_KEY in keys:
+        reply.infeasible_cluster_resource_constraints = list(request.cluster_resource_constraints)

@@ -1,0 +1,156 @@
+"""Puts our scheduler into Ray's V2 autoscaler, and stops the autoscaler if that does not take effect."""
+
+import copy
+import functools
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.launching.chronicle import WARNINGS, logger
+from ray_fallback_provider.launching.journal import write_atomically
+from ray_fallback_provider.launching.launcher import Launcher
+from ray_fallback_provider.launching.report import REPORT_FILE
+from ray_fallback_provider.ray_bridge import callers
+from ray_fallback_provider.ray_bridge.gcs import Gcs
+
+_CONFIG_KEYS = (
+    "cluster_name",
+    "provider",
+    "available_node_types",
+    "head_node_type",
+    "max_workers",
+    "upscaling_speed",
+)
+_NEEDED = ("_scheduler", "_config_reader", "_gcs_client", "_cloud_instance_provider")
+
+
+class SeamError(RuntimeError):
+    def __init__(self, why: str) -> None:
+        super().__init__(
+            f"ray-fallback-provider cannot put its scheduler into Ray {ray.__version__}'s autoscaler: {why}. "
+            "It stops rather than scale without fallback. Start the cluster with `ray up`, leave the V2 "
+            "autoscaler on, and use a release of Ray that this package supports."
+        )
+
+
+def install() -> None:
+    """Once in a process. Clusters that use another provider are not affected."""
+    if callers.is_v1_autoscaler():
+        raise SeamError("this is the V1 autoscaler (RAY_enable_autoscaler_v2 is off)")
+    try:
+        from ray.autoscaler.v2.autoscaler import Autoscaler
+
+        stock = Autoscaler.update_autoscaling_state
+    except (ImportError, AttributeError) as error:
+        raise SeamError(str(error)) from error
+    if getattr(stock, "is_our_seam", False):
+        return
+
+    @functools.wraps(stock)
+    def update_autoscaling_state(autoscaler: Any) -> Any:
+        provider = getattr(getattr(autoscaler, "_cloud_instance_provider", None), "v1_provider", None)
+        if not hasattr(provider, "serve_launcher"):
+            return stock(autoscaler)
+        if not hasattr(autoscaler, "_ray_fallback"):
+            autoscaler._ray_fallback = Plugin(autoscaler, provider)
+        return autoscaler._ray_fallback.round(stock)
+
+    update_autoscaling_state.is_our_seam = True  # type: ignore[attr-defined]
+    Autoscaler.update_autoscaling_state = update_autoscaling_state
+
+
+class Plugin:
+    """Our state for one Autoscaler. Ray caches providers, so none of it lives in the provider."""
+
+    def __init__(self, autoscaler: Any, provider: Any) -> None:
+        from ray_fallback_provider.ray_bridge.scheduler import FallbackScheduler
+
+        if missing := [name for name in _NEEDED if not hasattr(autoscaler, name)]:
+            raise SeamError(f"it has no {', '.join(missing)}")
+        self._autoscaler = autoscaler
+        self._config = copy.deepcopy(self._read_config())
+        self._first_types = set(self._config["available_node_types"])
+        cluster = Cluster.from_config(self._config)
+        self.launcher = Launcher(cluster, provider.runtime, Gcs(autoscaler._gcs_client))
+        self._report_file = provider.runtime.state_dir(cluster.name) / REPORT_FILE
+        self._scheduler = autoscaler._scheduler = FallbackScheduler(self.launcher, self._follow_config)
+        self._metrics = self._make_metrics()
+        provider.serve_launcher(self.launcher)
+
+    def round(self, stock: Any) -> Any:
+        rounds = self._scheduler.rounds
+        state = stock(self._autoscaler)
+        if state is not None and self._scheduler.rounds == rounds:
+            raise SeamError("a round went by in which it did not call that scheduler")
+        self._publish()
+        if state is not None:
+            self._add_launches(state)
+        return state
+
+    def _read_config(self) -> dict[str, Any]:
+        config = self._autoscaler._config_reader.get_cached_autoscaling_config()
+        return {key: value for key in _CONFIG_KEYS if (value := config.get_config(key)) is not None}
+
+    def _follow_config(self) -> None:
+        """A second `ray up` rewrites the head's file."""
+        if (config := self._read_config()) == self._config:
+            return
+        self._config = copy.deepcopy(config)
+        cluster = Cluster.from_config(self._config)
+        # Ray's installer keeps the config that it started with, and would fail on a new node type.
+        if new := sorted(cluster.node_types.keys() - self._first_types):
+            message = (
+                f"Node types {', '.join(new)} are not launched until `ray up` runs without --no-restart."
+            )
+            self.launcher.context.chronicle.tell("warning", message)
+            cluster = replace(
+                cluster, offerings=tuple(o for o in cluster.offerings if o.node_type not in new)
+            )
+        self.launcher.configure(cluster)
+
+    def _make_metrics(self) -> Any:
+        reporter = getattr(self._autoscaler, "_metrics_reporter", None)
+        registry = getattr(getattr(reporter, "_prom_metrics", None), "registry", None)
+        if registry is None:
+            return None
+        from ray_fallback_provider.ray_bridge.metrics import Metrics
+
+        return Metrics(registry)
+
+    def _publish(self) -> None:
+        """Ray's monitor would end on an error from here, and no report is worth that."""
+        chronicle = self.launcher.context.chronicle
+        try:
+            report = self.launcher.report()
+            if self._metrics:
+                self._metrics.update(report)
+            events = getattr(getattr(self._autoscaler, "_event_logger", None), "_logger", None)
+            for event in chronicle.take_unread():
+                if events:
+                    (events.warning if event.kind in WARNINGS else events.info)(event.message)
+            write_atomically(self._report_file, report.model_dump_json())
+        except OSError as error:
+            chronicle.tell_once("report", "warning", f"`ray-fallback status` is out of date: {error}")
+        except Exception:
+            logger.exception("Could not report on this round.")
+
+    def _add_launches(self, state: Any) -> None:
+        """`ray status` shows these."""
+        for node_type, instance_type, count, since in self.launcher.in_flight():
+            state.pending_instance_requests.add(
+                ray_node_type_name=node_type,
+                instance_type_name=instance_type,
+                count=count,
+                request_ts=int(since),
+            )
+        for node_type, instance_type, reason, at in self.launcher.failures():
+            state.failed_instance_requests.add(
+                ray_node_type_name=node_type,
+                instance_type_name=instance_type,
+                count=1,
+                reason=reason,
+                start_ts=int(at),
+                failed_ts=int(at),
+            )
