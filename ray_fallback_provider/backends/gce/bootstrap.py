@@ -86,6 +86,7 @@ class Bootstrapper:
         config = self.read(pool, node_type)
         sold = self.sold(pool, config)
         if not sold:
+            self.warn(f"No zone of the pool `{pool.name}` sells the machine or the GPUs of `{node_type}`.")
             return None
         hardware = next(iter(sold.values()))
         market = self.market(pool, node_type, config)
@@ -132,7 +133,7 @@ class Bootstrapper:
             instance_type=hardware.machine_type,
             market=market,
             places=tuple(place(*stock) for stock in stocks),
-            resources=hardware.resources,
+            resources=hardware.resources(node_type == self.config["head_node_type"]),
             node_config=config,
             quota_group=hardware.quota_group,
             one_zone=bool(pool.placement_group or config.get("resourcePolicies")),

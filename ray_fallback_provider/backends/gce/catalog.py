@@ -26,9 +26,10 @@ class Hardware:
         family = self.machine_type.split("-")[0]
         return "n1" if family == "custom" else family
 
-    @property
-    def resources(self) -> dict[str, int]:
-        resources = {"CPU": self.cpus, "memory": int(self.memory_mib * 2**20 * (1 - _OBJECT_STORE_SHARE))}
+    def resources(self, is_head: bool) -> dict[str, int]:
+        resources = {"CPU": self.cpus}
+        if not is_head:  # as on EC2, the head measures its own
+            resources["memory"] = int(self.memory_mib * 2**20 * (1 - _OBJECT_STORE_SHARE))
         if self.gpus:
             resources |= {"GPU": self.gpus, ACCELERATOR_RESOURCE + accelerator_name(self.gpu): 1}
         return resources

@@ -48,6 +48,7 @@ def test_zones_keep_their_order_and_lose_those_that_do_not_sell_the_node(gce):
     listed = cluster(T4, availability_zone="us-west1-c,us-west1-b,us-west1-a")
     assert [o.zone[-1] for o in gce.bootstrap(listed)] == ["c", "a"]
     assert gce.bootstrap(cluster({"machineType": "z9-huge"})) == ()
+    assert gce.warnings == ["No zone of the pool `default` sells the machine or the GPUs of `worker`."]
 
 
 def test_a_disk_that_exists_holds_its_node_in_its_zone(gce):
