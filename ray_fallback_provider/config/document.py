@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -102,14 +103,25 @@ def _syntax_error(file: str, text: str, error: yaml.MarkedYAMLError) -> ConfigEr
         return _refusal(file, "has a tab, which Ray's YAML reader refuses", "Use spaces.", line)
     if "another document" in problem:
         return _refusal(file, "holds a second YAML document", "Remove this `---` and what follows it.", line)
-    if odd := next((c for c in lines[line] if c in _LOOKALIKES), None):
-        return _refusal(file, f"has the character U+{ord(odd):04X}", "Use plain spaces and quotes.", line)
-    began = error.context_mark.line if error.context_mark else line
+    began = min(error.context_mark.line, line) if error.context_mark else line
+    # YAML often stumbles only on the line after the mistake.
+    for near in (line, max(line - 1, 0), began):
+        if lines[near].startswith("```"):
+            return _refusal(file, "has a Markdown fence", "Remove the lines that start with ```.", near)
+        if odd := _lookalike_in(lines[near].partition("#")[0]):
+            return _refusal(file, *odd, near)
     where = "this line" if began == line else f"lines {began + 1} to {line + 1}"
     remedy = f"Check the indentation, quotes and brackets of {where}."
     if "alias" in problem:
         remedy = "Define its anchor above, or put a value that starts with `*` in quotes."
     return _refusal(file, f"is not valid YAML: {problem}", remedy, line)
+
+
+def _lookalike_in(text: str) -> tuple[str, str] | None:
+    odd = next((c for c in text if c in _LOOKALIKES), None)
+    return (
+        None if odd is None else (f"has a {unicodedata.name(odd).lower()}", "Type a plain one in its place.")
+    )
 
 
 @dataclass(frozen=True)
@@ -186,6 +198,8 @@ class _Loader(yaml.SafeLoader):
                 if (key.tag, key.value) in seen:
                     message = f"repeats the key on line {seen[key.tag, key.value]}, which would be ignored"
                     self._note(key, message, "Keep one of them.", key.value)
+                if key.style is None and (odd := _lookalike_in(key.value[:1] + key.value[-1:])):
+                    self._note(key, *odd)
                 seen[key.tag, key.value] = key.start_mark.line + 1
         elif (
             node.tag == f"{_TAG}int"

@@ -85,8 +85,7 @@ class PoolSettings(Model):
     )
     placement_group: Placement | None = Field(
         default=None,
-        description="`cluster` keeps one EC2 cluster placement group for each zone, and each gang in one "
-        "zone.",
+        description="`cluster` puts a zone's nodes close together, and keeps each gang in one zone.",
     )
     node_config: dict[str, Any] | None = Field(
         default=None,

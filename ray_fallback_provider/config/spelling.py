@@ -39,7 +39,7 @@ def did_you_mean(word: object, known: Iterable[str], otherwise: str = "") -> str
     match = closest(word, known)
     if match is not None:
         return f"Did you mean `{match}`?"
-    return otherwise or f"Use one of: {listed(known)}."
+    return otherwise or (f"Write `{known[0]}`." if len(known) == 1 else f"Use one of: {listed(known)}.")
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:

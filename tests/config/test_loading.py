@@ -77,6 +77,8 @@ UNREADABLE = {
     "two documents": (f"a: 1\n---\n{CLUSTER}", 2, "second YAML document"),
     "open bracket": (edited("[eu-west-1d]", "[eu-west-1d"), 14, "lines 13 to 14"),
     "bad indentation": (edited("  region: eu-west-1", "   region: eu-west-1"), 6, "indentation"),
+    "pasted with its fence": (f"```yaml\n{CLUSTER}```\n", 1, "Markdown fence"),
+    "pasted from a web page": (edited("cluster_name: ", "cluster_name:\u00a0"), 1, "no-break space"),
     "no such date": (edited("train", "2030-13-01"), 1, "quotes"),
     "Python tag": (edited("train", "!!python/name:os.getcwd"), 1, "not valid YAML"),
     "repeated key": (
@@ -104,6 +106,11 @@ def test_a_file_that_is_ambiguous_or_that_ray_cannot_read_gets_its_cause_and_lin
     assert [problem.line for problem in error.problems] == [line]
     assert words in str(error)
     assert str(error).startswith(f"{tmp_path / 'cluster.yaml'}:{line}: ")
+
+
+def test_indentation_that_only_looks_like_spaces_is_named(tmp_path):
+    error = refusal(tmp_path, "slurm:\n\u00a0\u00a0partitions: {}\n", load_yaml)
+    assert str(error).endswith(":2: has a no-break space. Type a plain one in its place.")
 
 
 def test_a_missing_file_and_a_folder_are_refused(tmp_path):

@@ -16,6 +16,7 @@ from ray_fallback_provider.config.validation import wrong_kind
 from ray_fallback_provider.config.values import MARKETS
 
 _MACHINE_KEYS = ("InstanceType", "machineType", "sbatch")
+_TPU_KEYS = ("acceleratorType", "acceleratorConfig", "runtimeVersion")
 _PLACE_LABELS = (labels.CLOUD, labels.REGION, labels.ZONE, labels.PARTITION, labels.MARKET, labels.POOL)
 
 
@@ -35,7 +36,8 @@ def problems(subject: Subject) -> Iterator[Problem]:
 
 
 def tpu_problems(name: str, config: Mapping[str, Any], resources: Mapping[str, Any]) -> Iterator[Problem]:
-    if "acceleratorType" in config or "runtimeVersion" in config or resources.get("TPU"):
+    machine = str(config.get("machineType", "")).rpartition("/")[2]
+    if any(key in config for key in _TPU_KEYS) or re.match(r"ct\d|tpu", machine) or resources.get("TPU"):
         remedy = "Remove it, or keep TPU clusters on Ray's stock `type: gcp` provider."
         yield Problem((*NODE_TYPES, name), "is a TPU node type, and TPUs are not supported", remedy)
 

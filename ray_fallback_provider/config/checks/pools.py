@@ -13,10 +13,10 @@ from ray_fallback_provider.config.pools import Pool, Site, default_pool
 from ray_fallback_provider.config.spelling import did_you_mean, listed, shown
 
 _CLOUDS_OF_KEY: dict[str, tuple[Cloud, ...]] = {
-    **dict.fromkeys(("region", "zones", "market", "reservation_ids", "ssh_user"), ("aws", "gcp")),
+    **dict.fromkeys(("region", "zones", "placement_group", "ssh_user"), ("aws", "gcp")),
+    **dict.fromkeys(("market", "reservation_ids"), ("aws", "gcp")),
     **dict.fromkeys(("partition", "qos", "account", "constraint"), ("slurm",)),
     "project_id": ("gcp",),
-    "placement_group": ("aws",),
 }
 _REGION = {"aws": r"[a-z]{2,4}(?:-[a-z]+)+-\d+", "gcp": r"[a-z]+-[a-z]+\d+"}
 _AFTER_REGION = {"aws": r"[a-z]|(?:-[a-z0-9]+)+", "gcp": r"-[a-z0-9]+"}  # Local Zones have long names
