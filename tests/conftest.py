@@ -7,6 +7,7 @@ import pytest
 from tests import network_guard
 
 network_guard.install()
+os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it once, when a test module imports it
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,7 +21,6 @@ def private_home(tmp_path_factory):
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("NO_GCE_CHECK", "true")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_USAGE_STATS_REPORT_URL", "nowhere:")  # Ray also reports that they are off
         yield

@@ -70,6 +70,8 @@ def private_environment(outer: Mapping[str, str], folder: Path) -> dict[str, str
         "AWS_EC2_METADATA_DISABLED": "true",
         "BOTO_CONFIG": os.devnull,  # or boto3 reads credentials from /etc/boto.cfg
         "NO_GCE_CHECK": "true",
+        # NO_GCE_CHECK is read only at import. This is read at each search, and ends it before any probe.
+        "GOOGLE_APPLICATION_CREDENTIALS": str(folder / "no-google-credentials"),
         "SLURM_CONF": os.devnull,  # or a Slurm pool reaches this machine's real Slurm
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # Ray also reports that its reports are turned off
@@ -102,7 +104,7 @@ def require(clouds: Iterable[str]) -> None:
 
 @contextmanager
 def stand_ins(ledger: Ledger, clouds: Iterable[str], folder: Path) -> Iterator[dict[str, Any]]:
-    """Run these clouds and the scenario's Slurm, and put the way to them in os.environ. Gives each by name."""
+    """Run these clouds and the scenario's Slurm, and point os.environ at them. Gives each by name."""
     clouds = list(clouds)
     require(clouds)
     started = {}

@@ -3,6 +3,7 @@
 It waits for the end of a pipe that only the sandbox holds open, so it also outlives `kill -9`.
 """
 
+import hashlib
 import os
 import shutil
 import signal
@@ -11,7 +12,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -41,20 +43,47 @@ def guarded_folder() -> Iterator[Path]:
             folder = guardian.stdout.readline().rstrip("\n")
             if not folder:
                 raise OSError("cannot make the sandbox's temporary folder")
-            yield Path(folder)
+            with _marking_children(Path(folder)):
+                yield Path(folder)
         finally:
             guardian.stdin.close()
             guardian.wait()  # also after Ctrl-C, when leaving the `with` would not
 
 
+def _mark(folder: Path) -> int:
+    return int.from_bytes(hashlib.sha256(os.fsencode(folder)).digest()[:7], "big")
+
+
+@contextmanager
+def _marking_children(folder: Path) -> Iterator[None]:
+    """A daemon may clear or overwrite its environment, and outlive its parent. It still inherits limits.
+
+    So on Linux the mark is also the value of RLIMIT_LOCKS, a limit that the kernel no longer enforces.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, ValueError, OSError, psutil.Error):
+            limit = partial(psutil.Process().rlimit, psutil.RLIMIT_LOCKS)
+            soft, hard = limit()
+            limit((_mark(folder), hard))
+            stack.callback(limit, (soft, hard))
+        yield
+
+
+def _is_marked(process: psutil.Process, folder: Path) -> bool:
+    with suppress(AttributeError, OSError, psutil.Error):
+        if process.rlimit(psutil.RLIMIT_LOCKS)[0] == _mark(folder):
+            return True
+    return bool(process.environ().get(FOLDER_VARIABLE) == str(folder))
+
+
 def marked_processes(folder: Path) -> list[psutil.Process]:
-    """With their descendants, since a process may clear or overwrite its environment."""
+    """With their descendants. Never the caller."""
     found: set[psutil.Process] = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process not in found and process.environ().get(FOLDER_VARIABLE) == str(folder):
+            if process.pid != os.getpid() and process not in found and _is_marked(process, folder):
                 found.update([process, *process.children(recursive=True)])
-    return [process for process in found if is_alive(process)]
+    return [process for process in found if is_alive(process) and process.pid != os.getpid()]
 
 
 def _is_keeper(process: psutil.Process) -> bool:
