@@ -15,6 +15,7 @@ WaitCause = Literal[
     "max_gpus",
     "max_usd_per_hour",
     "upscaling_speed",
+    "busy",  # no offering could host it, but a node that is there could
     "selector",
     "too_large",
 ]

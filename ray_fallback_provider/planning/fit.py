@@ -1,0 +1,44 @@
+"""Whether bundles fit on nodes that exist, by the same packing that plans use."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ray_fallback_provider.planning.costs import Costs
+from ray_fallback_provider.planning.demand import Bundle, Bundles, Demand
+from ray_fallback_provider.planning.items import Item
+from ray_fallback_provider.planning.limits import Limits
+from ray_fallback_provider.planning.notation import merged
+from ray_fallback_provider.planning.packing import Packer
+from ray_fallback_provider.planning.ranking import Ranking
+from ray_fallback_provider.planning.rooms import Rooms
+from ray_fallback_provider.planning.search import Effort
+from ray_fallback_provider.planning.snapshot import Node
+from ray_fallback_provider.planning.space import Axes, room_for
+
+_ANYONE = Demand(key="")
+_STEPS = 20_000
+
+
+def hosts(node: Node, bundle: Bundle) -> bool:
+    """Whether the node has room for it now, and matches one of its selectors."""
+    axes = Axes([bundle])
+    item = Item.of(_ANYONE, bundle, 1, axes)
+    has_room = room_for(axes.space(node.free, node.total), item.shape, 1) > 0
+    return has_room and not node.leaving and item.preference(node.labels) is not None
+
+
+def place_on(nodes: Iterable[Node], bundles: Iterable[tuple[Bundle, int]]) -> dict[str, Bundles] | None:
+    """What each node, by id, would hold. None if their free room cannot hold it all."""
+    bundles = merged(bundles)
+    axes = Axes(bundle for bundle, _ in bundles)
+    items = [Item.of(_ANYONE, bundle, count, axes) for bundle, count in bundles]
+    rooms = Rooms.best_fit((replace(node, part=False) if node.part else node for node in nodes), axes)
+    packing = Packer(items, rooms, Limits({}, {}), Costs(Ranking((), ()), axes), Effort(_STEPS)).pack()
+    if packing.left:
+        return None
+    loads = defaultdict(list)
+    for room, item, count in packing.placed:
+        if room.node:
+            loads[room.node.id].append((item.bundles[0][0], count))
+    return {node_id: merged(load) for node_id, load in loads.items()}

@@ -1,0 +1,78 @@
+"""Demand in the form that is packed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.planning.demand import Bundle, Bundles, Demand, Gang, Layout, Selector
+from ray_fallback_provider.planning.space import Axes, Shape
+
+Area = tuple[tuple[str, str], ...]  # label values that name a region or a zone; none is everywhere
+Menu = frozenset[Offering]
+
+
+def in_area(labels: Mapping[str, str], area: Area) -> bool:
+    """A node that does not say where it is may be anywhere."""
+    return all(labels.get(key, value) == value for key, value in area)
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """`count` alike things of one demand, each of which must be on a single node."""
+
+    demand: Demand
+    bundles: Bundles  # what each stands for: one bundle, or all those of a STRICT_PACK gang
+    shape: Shape
+    count: int
+    spread: bool = False  # no two items of its demand may share a node
+    within: Selector = ()  # what Ray demands of its nodes, besides the bundles' selectors
+    area: Area = ()  # where we keep it, though Ray would not insist
+    menu: Menu = frozenset()  # the offerings that may be bought for it
+    home: frozenset[str] = frozenset()  # zones where its gang has nodes already
+    pinned: bool = False  # repacking leaves it where it is
+
+    @classmethod
+    def of(cls, demand: Demand, bundle: Bundle, count: int, axes: Axes) -> "Item":
+        return cls(demand, ((bundle, 1),), axes.shape(((bundle, 1),)), count)
+
+    @property
+    def of_gang(self) -> bool:
+        return isinstance(self.demand, Gang)
+
+    @cached_property
+    def selectors(self) -> tuple[tuple[Selector, ...], ...]:
+        return tuple(bundle.selectors for bundle, _ in self.bundles if bundle.selectors)
+
+    @cached_property
+    def order(self) -> tuple[object, ...]:
+        """The hardest to place come first."""
+        choosy = bool(self.selectors or self.within)
+        return (-self.shape.gpu, not choosy, -self.shape.size, not self.spread, self.bundles)
+
+    def preference(self, labels: Mapping[str, str]) -> int | None:
+        """The place of a node with these labels in the workload's order of fallbacks; None if it has none."""
+        for requirement in self.within:
+            if not requirement.met_by(labels):
+                return None
+        worst = 0
+        for fallbacks in self.selectors:
+            met = (i for i, selector in enumerate(fallbacks) if all(r.met_by(labels) for r in selector))
+            if (index := next(met, None)) is None:
+                return None
+            worst = max(worst, index)
+        return worst
+
+
+def items_of(gang: Gang, layout: Layout, axes: Axes) -> list[Item]:
+    if layout.strategy == "STRICT_PACK" and layout.bundles:
+        bundles = tuple(sorted(layout.bundles))
+        return [Item(gang, bundles, axes.shape(bundles), 1, within=layout.within)]
+    # PACK and SPREAD are wishes that Ray gives up before it would wait, so neither is worth a node.
+    spread = layout.strategy == "STRICT_SPREAD"
+    items = [
+        replace(Item.of(gang, bundle, count, axes), spread=spread, within=layout.within)
+        for bundle, count in layout.bundles
+        if count > 0
+    ]
+    return sorted(items, key=lambda item: item.order)

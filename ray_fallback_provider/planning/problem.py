@@ -1,0 +1,218 @@
+"""Items, rooms and offerings as the search's pieces and bins, and its answer turned back."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.planning.costs import Choice, Costs
+from ray_fallback_provider.planning.items import Item, in_area
+from ray_fallback_provider.planning.limits import Limit, Limits
+from ray_fallback_provider.planning.rooms import Placement, Room
+from ray_fallback_provider.planning.search import Bin, Effort, Exact, Opening, Piece, Run, cost_of, greedy
+from ray_fallback_provider.planning.space import GPU, room_for
+
+SMALL_NODES, SMALL_PIECES = 40, 32  # beyond these, only the tail of a greedy packing is searched
+_TAIL_NODES = 12
+
+Purchase = tuple[Offering, tuple[tuple[Item, int], ...]]  # one node, and what it holds
+
+
+@dataclass
+class Packing:
+    placed: list[Placement] = field(default_factory=list)
+    bought: list[Purchase] = field(default_factory=list)
+    left: dict[Item, int] = field(default_factory=dict)
+    cost: int = 0
+
+    @property
+    def counts(self) -> Counter[Offering]:
+        return Counter(offering for offering, _ in self.bought)
+
+
+class Problem:
+    def __init__(
+        self,
+        counts: Mapping[Item, int],
+        choices: Mapping[Item, list[Choice]],
+        rooms: Mapping[Room, list[Item]],
+        caps: Limits | None,
+        costs: Costs,
+        effort: Effort,
+    ) -> None:
+        """Without `caps`, each item keeps to the offerings that its leading rules put first."""
+        self._wanted, self._caps, self._costs, self._effort = counts, caps, costs, effort
+        self.limits: list[int] = []
+        self._limit_index: dict[Limit, int] = {}
+        self._bins: dict[Offering, Bin] = {}
+        self._riders: dict[Bin, frozenset[Item]] = {}
+        self._choices = {item: choices[item] for item in counts}
+        self._menus = {item: {choice.offering for choice in choices[item]} for item in counts}
+        free = self._free_bins(rooms)
+        openings = {
+            item: (
+                *(Opening(0, (), bin) for bin in free if item in self._riders[bin]),
+                *self._openings(item),
+            )
+            for item in counts
+        }
+        bins = list(dict.fromkeys(opening.bin for row in openings.values() for opening in row))
+
+        # Items that the search cannot tell apart are one piece, whoever they belong to.
+        self._members: list[list[Item]] = []
+        self.pieces: list[Piece] = []
+        index_of: dict[object, int] = {}
+        for item, row in openings.items():
+            allowed = tuple(bin for bin in bins if item in self._riders[bin])
+            spread = item.demand.key or "-" if item.spread else ""
+            key = (item.shape, spread, allowed, row)
+            if key not in index_of:
+                index_of[key] = len(self.pieces)
+                for bin in allowed:
+                    bin.takes.append(len(self.pieces))
+                self.pieces.append(Piece(item.shape, spread, row))
+                self._members.append([])
+            self._members[index_of[key]].append(item)
+        self.counts = [sum(counts[item] for item in members) for members in self._members]
+
+    def _free_bins(self, rooms: Mapping[Room, list[Item]]) -> list[Bin]:
+        alike: dict[object, Bin] = {}
+        for room, items in rooms.items():
+            if (key := (room.space, *items)) not in alike:
+                alike[key] = Bin(room.space, ((len(self.limits), 1),), [])
+                self._riders[alike[key]] = frozenset(items)
+                self.limits.append(0)
+            alike[key].source.append(room)
+            self.limits[alike[key].uses[0][0]] += 1
+        return list(alike.values())
+
+    def _openings(self, item: Item) -> list[Opening]:
+        """Leaves out an offering when a better one of its node type can always stand in for it."""
+        choices, leading = self._choices[item], self._costs.leading
+        openings = []
+        kept: dict[object, list[set[tuple[int, int]]]] = {}
+        for cost, scores, offering in choices:
+            if not self._caps and scores[:leading] != choices[0].scores[:leading]:
+                break
+            bin = self._bins.get(offering) or self._bin(offering)
+            better = kept.setdefault((offering.node_type, self._riders[bin]), [])
+            if not any(uses.issubset(bin.uses) for uses in better):
+                better.append(set(bin.uses))
+                openings.append(Opening(cost, scores, bin))
+        return openings
+
+    def _bin(self, offering: Offering) -> Bin:
+        uses = []
+        if self._caps:
+            for limit, amount in self._caps.drawn_by(offering):
+                if limit not in self._limit_index:
+                    self._limit_index[limit] = len(self.limits)
+                    self.limits.append(self._caps.left[limit])
+                uses.append((self._limit_index[limit], amount))
+        bin = self._bins[offering] = Bin(self._costs.empty(offering), tuple(uses), offering)
+        self._riders[bin] = frozenset(item for item in self._wanted if self._rides(item, offering))
+        return bin
+
+    def _rides(self, item: Item, offering: Offering) -> bool:
+        """Whether a node that is bought for other work may hold this too."""
+        if offering not in self._menus[item]:
+            spare_cpus = offering.gpus and not item.shape.gpu and in_area(offering.labels, item.area)
+            if not (spare_cpus and room_for(self._costs.empty(offering), item.shape, 1)):
+                return False
+        preference = item.preference(offering.labels)
+        if preference and not self._caps and self._choices[item]:
+            return preference <= (item.preference(self._choices[item][0].offering.labels) or 0)
+        return preference is not None
+
+    def greedy(self) -> list[Run]:
+        """By the ranking. If limits leave work over, larger nodes are tried, and at last later pools."""
+        adds, leading = self._costs.adds, self._costs.leading
+        shared = {i: self.limits[i] for limit, i in self._limit_index.items() if limit.kind != "shortage"}
+
+        def ranked(opening: Opening, work: int) -> tuple[float, ...]:
+            return tuple([s / work if add else s for s, add in zip(opening.scores, adds, strict=True)])
+
+        def sparing(keep: int, only: set[int]) -> list[Run]:
+            def key(opening: Opening, work: int) -> tuple[object, ...]:
+                drawn = max((n / shared[limit] for limit, n in opening.bin.uses if limit in only), default=0)
+                return (opening.scores[:keep], drawn / work, ranked(opening, work))
+
+            return greedy(self.pieces, self.counts, self.limits, key)
+
+        best = greedy(self.pieces, self.counts, self.limits, ranked)
+        if not shared or not any(self._unserved(best)):
+            return best
+        wide = {i for limit, i in self._limit_index.items() if limit.kind == "max_nodes" or not limit.of}
+        best = min(best, sparing(leading, wide), key=self._unserved)
+        if any(self._unserved(best)) and not any(self._unserved(anywhere := sparing(0, wide))):
+            return anywhere
+        return best
+
+    def _unserved(self, runs: Sequence[Run]) -> tuple[int, int]:
+        left = [n - served for n, served in zip(self.counts, self._served(runs), strict=True)]
+        shapes = [(piece.shape, n) for piece, n in zip(self.pieces, left, strict=True)]
+        return sum(shape.gpu * n for shape, n in shapes), sum(shape.size * n for shape, n in shapes)
+
+    def _served(self, runs: Iterable[Run]) -> list[int]:
+        served = [0] * len(self.pieces)
+        for _, pattern, times in runs:
+            for index, count in pattern:
+                served[index] += count * times
+        return served
+
+    def exact(self, counts: Sequence[int], limits: Sequence[int], ceiling: int | None) -> list[Run] | None:
+        return Exact(self.pieces, counts, self._effort).solve(limits, ceiling)
+
+    def refill(self) -> list[Run] | None:
+        """Looks for a way to buy nothing, which is a far smaller search."""
+        pieces = [p._replace(openings=tuple(o for o in p.openings if not o.cost)) for p in self.pieces]
+        if not all(piece.openings for piece in pieces):
+            return None
+        return Exact(pieces, self.counts, self._effort).solve(self.limits, 1)
+
+    def polish(self, runs: list[Run]) -> list[Run]:
+        """Searches again for what a few of the nodes hold, the emptiest first; for all, if they are few."""
+
+        def idle_gpus(index: int) -> tuple[int, int]:
+            opening, pattern, _ = runs[index]
+            used = sum(self.pieces[piece].shape.gpu * count for piece, count in pattern)
+            return (opening.bin.space.free[GPU] - used, index)
+
+        nodes = sum(run.times for run in runs)
+        taken, order = [0] * len(runs), sorted(range(len(runs)), key=idle_gpus, reverse=True)
+        turns = (index for turn in range(SMALL_NODES) for index in order if turn < runs[index].times)
+        for _, index in zip(range(nodes if nodes <= SMALL_NODES else _TAIL_NODES), turns, strict=False):
+            taken[index] += 1
+        tail = [run._replace(times=n) for run, n in zip(runs, taken, strict=True) if n]
+        rest = [
+            run._replace(times=run.times - n) for run, n in zip(runs, taken, strict=True) if run.times > n
+        ]
+        limits = list(self.limits)
+        for opening, _, times in rest:
+            for limit, amount in opening.bin.uses:
+                limits[limit] -= amount * times
+        better = self.exact(self._served(tail), limits, cost_of(tail)) if tail else None
+        return rest + better if better else runs
+
+    def packing(self, runs: Sequence[Run], placed: Sequence[Placement]) -> Packing:
+        result = Packing(list(placed), left=dict(self._wanted), cost=cost_of(runs))
+        queues = [deque(members) for members in self._members]
+        filled: Counter[Bin] = Counter()
+        for (_, _, bin), pattern, times in runs:
+            for _ in range(times):
+                load = []
+                for index, count in pattern:
+                    while count:
+                        item = queues[index][0]
+                        step = min(count, result.left[item])
+                        load.append((item, step))
+                        count -= step
+                        result.left[item] -= step
+                        if not result.left[item]:
+                            del result.left[queues[index].popleft()]
+                if isinstance(bin.source, Offering):
+                    result.bought.append((bin.source, tuple(load)))
+                else:
+                    result.placed += [(bin.source[filled[bin]], item, count) for item, count in load]
+                    filled[bin] += 1
+        return result
