@@ -21,6 +21,7 @@ from ray_fallback_provider.backends.errors import Action, CloudError, Refusal
 from ray_fallback_provider.backends.slurm import bootstrap, errors, jobs, partitions, submission
 from ray_fallback_provider.backends.slurm.folder import Address, Folder, Launch, cluster_folder, prune
 from ray_fallback_provider.backends.slurm.jobs import Job
+from ray_fallback_provider.backends.slurm.keys import ensure_ssh_key
 from ray_fallback_provider.backends.slurm.lifeline import HEAD_VARIABLE
 from ray_fallback_provider.backends.slurm.room import Room
 from ray_fallback_provider.backends.slurm.runner import SlurmRunner
@@ -64,6 +65,8 @@ class SlurmBackend(Backend):
         ours = [name for name, spec in types.items() if cloud_of(spec["node_config"]) == "slurm"]
         if problems := bootstrap.written_problems(config, pools, ours):
             raise ConfigError(problems)
+        if len(pools) < len(pools_of(self.provider)):
+            ensure_ssh_key(config)
         if (config.get("docker") or {}).get("container_name"):
             context.warn("`docker` applies to cloud nodes only: Slurm nodes run in this Python environment.")
 
