@@ -53,6 +53,10 @@ class FallbackNodeProvider(NodeProvider):
 
     @staticmethod
     def fillout_available_node_types_resources(cluster_config: dict[str, Any]) -> dict[str, Any]:
+        if SANDBOX_VARIABLE in os.environ:
+            from ray_fallback_provider.sandbox.runner import local_config
+
+            cluster_config = local_config(cluster_config)
         return bootstrap.fill_out(cluster_config)
 
     @staticmethod

@@ -24,6 +24,33 @@ def home_of(config: Mapping[str, Any], provider: ProviderConfig) -> Site:
     return next(site for site in sites if site.cloud == cloud and site.region)
 
 
+def head_pools(config: Mapping[str, Any], provider: ProviderConfig) -> list[Pool]:
+    """The pools at home that take the head, spot ones last, or else the provider's own keys."""
+    home, name = home_of(config, provider), config["head_node_type"]
+    every = pools_of(provider)
+    at_home = [pool for pool in every if pool.site == home]
+    fit = [
+        pool
+        for pool in at_home
+        if pool.admits(name, config["available_node_types"][name]["node_config"])
+        if pool.market != "reserved" and pool.max_nodes != 0
+    ]
+    own = default_pool(provider, home.cloud)
+    usable = own.site == home and (home.cloud != "slurm" or own.partition)
+    if not fit and usable and all(pool.name != DEFAULT_POOL for pool in every):
+        fit = [own]
+    return [
+        replace(
+            pool,
+            # Its own node_config may put the head on spot. Nothing of a pool's may.
+            market="on-demand" if any(key in pool.node_config for key in _MARKET_KEYS) else None,
+            reservation_ids=(),
+            placement_group=None,
+        )
+        for pool in sorted(fit or at_home or [own], key=lambda pool: pool.market == "spot")
+    ]
+
+
 class Survey:
     def __init__(
         self, context: BootstrapContext, provider: ProviderConfig, fleet: Fleet, strict: bool
@@ -76,15 +103,10 @@ class Survey:
     def _head_groups(self) -> Iterator[OfferingGroup]:
         name, context = self._config["head_node_type"], self._context
         backend, failures = self._fleet.backend(context.home), []
-        pools = self._head_pools(name)
+        pools = head_pools(self._config, self._provider)
         for pool in pools:
-            # Its own node_config may put the head on spot. Nothing of a pool's may.
-            steered = any(key in pool.node_config for key in _MARKET_KEYS)
-            plain = replace(
-                pool, market="on-demand" if steered else None, reservation_ids=(), placement_group=None
-            )
             try:
-                groups = backend.bootstrap_pool(context, plain, [name])
+                groups = backend.bootstrap_pool(context, pool, [name])
             except (CloudError, ConfigError) as error:
                 failures.append(error)
                 if isinstance(error, ConfigError):
@@ -95,22 +117,6 @@ class Survey:
                 yield group.model_copy(update={"node_config": node_config})
         if self._strict and len(failures) == len(pools):
             raise failures[0]
-
-    def _head_pools(self, name: str) -> list[Pool]:
-        home = self._context.home
-        every = pools_of(self._provider)
-        at_home = [pool for pool in every if pool.site == home]
-        fit = [
-            pool
-            for pool in at_home
-            if pool.admits(name, self._types[name]["node_config"])
-            if pool.market != "reserved" and pool.max_nodes != 0
-        ]
-        own = default_pool(self._provider, home.cloud)
-        usable = own.site == home and (home.cloud != "slurm" or own.partition or not at_home)
-        if not fit and usable and all(pool.name != DEFAULT_POOL for pool in every):
-            return [own]
-        return sorted(fit or at_home or [own], key=lambda pool: pool.market == "spot")
 
     def _worker_groups(self, pool: Pool) -> list[OfferingGroup]:
         by_market: dict[Any, list[str]] = {}
