@@ -176,7 +176,8 @@ class Launch:
     def _delivered(
         self, made: list[Vm], refusal: Refusal | None, undo: Callable[[Vm], None]
     ) -> list[Instance]:
-        instances = [instance for instance in self._seen(made) if instance.live]
+        seen = self._seen(made)
+        instances = [instance for instance in seen if instance.live]
         if len(instances) >= self._needed:
             return instances
         if refusal is None or refusal.verdict.action is not Action.SETTLE:
@@ -185,7 +186,7 @@ class Launch:
                 each(undo, [vm for vm in made if vm.id in alive])
             except CloudError as error:
                 raise errors.unsettled(error) from None
-        raise CloudError(refusal or _SPENT)
+        raise CloudError(refusal or next((i.refusal for i in seen if i.refusal), _SPENT))
 
     def _seen(self, made: list[Vm]) -> list[Instance]:
         """The VMs as GCE shows them; one that it cannot show yet, as it was asked for."""

@@ -184,3 +184,13 @@ def test_broken_listings_hold_up_neither_a_refusal_nor_a_launch(gce):
     gce.play(capacity=[{"count": 1}], faults=[{"kind": "list_error"}])
     assert refusal_of(gce.launch, 2).verdict.cause is Cause.STOCKOUT
     assert ids(gce.launch(2, whole=False)) == gce.live_ids()
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("interrupt", Cause.INTERRUPTION), ("die_pending", Cause.STOCKOUT)]
+)
+def test_a_vm_that_is_lost_during_its_launch_rests_its_offering(gce, kind, cause):
+    gce.bootstrap(cluster(market="spot"))
+    gce.play(faults=[{"kind": kind, "seconds": 0}])
+    verdict = refusal_of(gce.launch).verdict
+    assert (verdict.action, verdict.scope, verdict.cause) == (Action.MOVE_ON, Scope.OFFERING, cause)
