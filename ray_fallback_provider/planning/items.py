@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.planning.demand import Bundle, Bundles, Demand, Gang, Layout, Selector
+from ray_fallback_provider.planning.notation import merged
 from ray_fallback_provider.planning.space import Axes, Shape
 
 Area = tuple[tuple[str, str], ...]  # label values that name a region or a zone; none is everywhere
@@ -65,14 +66,13 @@ class Item:
 
 
 def items_of(gang: Gang, layout: Layout, axes: Axes) -> list[Item]:
-    if layout.strategy == "STRICT_PACK" and layout.bundles:
-        bundles = tuple(sorted(layout.bundles))
+    bundles = merged(layout.bundles)
+    if layout.strategy == "STRICT_PACK" and bundles:
         return [Item(gang, bundles, axes.shape(bundles), 1, within=layout.within)]
     # PACK and SPREAD are wishes that Ray gives up before it would wait, so neither is worth a node.
     spread = layout.strategy == "STRICT_SPREAD"
     items = [
         replace(Item.of(gang, bundle, count, axes), spread=spread, within=layout.within)
-        for bundle, count in layout.bundles
-        if count > 0
+        for bundle, count in bundles
     ]
     return sorted(items, key=lambda item: item.order)
