@@ -159,8 +159,6 @@ class Bootstrapper:
 
     def market(self, pool: Pool, node_type: str, config: Mapping[str, Any]) -> Market:
         own = node_config.own_market(config)
-        if node_type == self.config["head_node_type"] and (pool.market, own) == ("on-demand", "reserved"):
-            return own
         label = (self.config["available_node_types"][node_type].get("labels") or {}).get(MARKET)
         return pool.market or cast(Market, label if label in ("spot", "on-demand", "reserved") else own)
 

@@ -71,13 +71,11 @@ class Fleet:
         return raw if raw is not None and self._is_ours(raw) else None
 
     def delete(self, vm: Vm) -> None:
-        if self.ours(vm) is not None:
-            self._begin("delete_unary", vm)
+        if self._end("delete_unary", vm):
             self._deleted_at[vm.id] = self._client.clock.now()
 
     def stop(self, vm: Vm) -> None:
-        if self.ours(vm) is not None:
-            self._begin("stop_unary", vm)
+        self._end("stop_unary", vm)
 
     def set_tags(self, vm: Vm, new: Mapping[str, str]) -> None:
         """GCE replaces all of a VM's labels at once, and only if nobody else has meanwhile."""
@@ -122,15 +120,23 @@ class Fleet:
                 notices[vm.id] = Notice(vm.id, when + wait + SHUTDOWN_SECONDS, _PREEMPTED)
         return list(notices.values())
 
-    def _begin(self, method: str, vm: Vm) -> None:
-        """Stopping or deleting takes minutes. We see it begin; a later failure shows in the listing."""
+    def _end(self, method: str, vm: Vm) -> bool:
+        """Whether it was ours to end. A worker is not waited for: a late failure shows in listings."""
+        raw = self.ours(vm)
+        if raw is None:
+            return False
         operation = self._client.find("Instances", method, zone=vm.zone, instance=vm.name)
-        if operation is not None:
-            refusal = errors.of_operations(
-                [operation if is_done(operation) else self._client.poll(operation)]
-            )
-            if refusal and refusal.code != "RESOURCE_NOT_FOUND":
-                raise CloudError(refusal)
+        if operation is None:
+            return True
+        # Until a head is down it can launch workers, and holds the disk or address that the next one needs.
+        if _tags_of(raw).get(tags.KIND) == tags.HEAD:
+            operation = self._client.finish(operation)
+        elif not is_done(operation):
+            operation = self._client.poll(operation)
+        refusal = errors.of_operations([operation])
+        if refusal and refusal.code != "RESOURCE_NOT_FOUND":
+            raise CloudError(refusal)
+        return True
 
     def _get(self, vm: Vm) -> Any | None:
         return self._client.find("Instances", zone=vm.zone, instance=vm.name)

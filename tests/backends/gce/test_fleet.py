@@ -131,3 +131,12 @@ def test_a_time_limit_gives_a_notice_that_rests_nothing(gce):
     [notice] = gce.backend.notices(gce.backend.list_instances())
     assert (notice.deadline, notice.refusal.verdict.scope) == (end, Scope.NOTHING)
     assert gce.ledger.calls["zoneOperations.list"] == 0
+
+
+@pytest.mark.parametrize(("kind", "waits"), [(tags.HEAD, True), (tags.WORKER, False)])
+def test_only_a_heads_deletion_is_waited_for(gce, kind, waits):
+    gce.bootstrap(cluster())
+    nodes = gce.launch(more_tags={tags.KIND: kind})
+    gce.api.operations.seconds, began = 10, gce.clock.now()
+    gce.backend.terminate(ids(nodes))
+    assert (gce.clock.now() - began >= 10) == waits
