@@ -99,10 +99,19 @@ class Launcher:
         with self._lock:
             if self._pending.unsure:
                 return {node.id for node in self._nodes}
-            return self._pending.kept().union(self._moves.kept(), *self.plan.hosts.values())
+            # Ray keeps `min_workers` by itself, and with the busy nodes first.
+            standing = set(map(MIN_WORKERS_KEY.format, self.context.cluster.node_types))
+            hosts = (ids for key, ids in self.plan.hosts.items() if key not in standing)
+            return self._pending.kept().union(self._moves.kept(), *hosts)
 
     def infeasible(self) -> set[str]:
         """The keys, as Ray's messages give them, of demand that nothing could ever host."""
+        cluster = self.context.cluster
+        offered = {offering.node_type for offering in cluster.offerings}
+        held_back = any(group.node_type not in offered for group in cluster.bootstrapped.workers)
+        # What we cannot launch for now might have hosted it, and Ray fails work that is called infeasible.
+        if cluster.bootstrapped.unusable or held_back:
+            return set()
         with self._lock:
             return {self._pending.rays_key(w.demand) for w in self.plan.waiting if w.infeasible}
 

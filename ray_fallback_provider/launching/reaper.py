@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from ray_fallback_provider.backends.base import Instance
+from ray_fallback_provider.backends.base import Instance, State
 from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.config.pools import Site
 from ray_fallback_provider.launching.chronicle import Chronicle
@@ -33,12 +33,18 @@ class Reaper:
 
     def retry(self) -> None:
         """Once a round, for those that the cloud would not end or did not show yet."""
+        # A cloud may stop a spot instance that it takes back. Its disk would bill for ever.
+        stopped = (i for i in self._fleet.all() if i.state is State.STOPPED and not i.is_head)
+        self.terminate([instance.id for instance in stopped if instance.market == "spot"])
         with self._lock:
             for id in list(self._doomed):
                 instance = self._fleet.get(id)
-                if instance and not instance.live and id not in self._asked:
+                if instance and self._ended(instance) and id not in self._asked:
                     del self._doomed[id]
         self._ask(list(self._doomed))
+
+    def _ended(self, instance: Instance) -> bool:
+        return not instance.live if self._doomed[instance.id] else instance.state is State.GONE
 
     def _doom(self, may_stop: dict[str, bool]) -> None:
         new = [id for id in may_stop if id not in self._doomed]
@@ -50,7 +56,11 @@ class Reaper:
         batches: dict[tuple[Site, bool], list[Instance]] = defaultdict(list)
         with self._lock:
             for instance in filter(None, map(self._fleet.get, ids)):
-                if instance.live and instance.id in self._doomed and instance.id not in self._asked:
+                if (
+                    instance.id in self._doomed
+                    and instance.id not in self._asked
+                    and not self._ended(instance)
+                ):
                     self._asked.add(instance.id)
                     batches[instance.site, self._doomed[instance.id]].append(instance)
         for (site, may_stop), instances in batches.items():

@@ -30,9 +30,7 @@ class FallbackScheduler:
             return SchedulingReply()
         self._launcher.round(_observe(request))
         reply = SchedulingReply(to_terminate=self._removals(request))
-        # An unusable pool might have hosted it, and Ray fails work that is called infeasible.
-        if not self._launcher.context.cluster.bootstrapped.unusable:
-            _add_infeasible(reply, request, self._launcher.infeasible())
+        _add_infeasible(reply, request, self._launcher.infeasible())
         return reply
 
     def _removals(self, request: Any) -> list[Any]:

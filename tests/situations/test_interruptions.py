@@ -111,3 +111,15 @@ def test_a_spot_head_takes_its_workers_down_before_it_goes(in_memory):
     sim.run(100)
 
     assert not sim.workers()
+
+
+def test_a_spot_worker_that_the_cloud_only_stopped_is_terminated(in_memory):
+    sim = in_memory(cluster(pools=[SPOT]))
+    running(sim, sim.ray.tasks(GPU, 1))
+    (worker,) = sim.workers()
+
+    sim.run(60)
+    sim.ledger.set_state(worker, "stopped")
+    sim.round(3)
+
+    assert worker.state == "gone" and len(sim.workers()) == 1

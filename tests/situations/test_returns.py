@@ -71,7 +71,7 @@ def test_work_that_may_not_move_is_left_alone(in_memory, submit):
     "provider", [{"return_after_minutes": None}, {"max_gpus": 1}, {"max_workers": 1}], ids=str
 )
 def test_nothing_moves_without_the_key_or_past_a_limit(in_memory, provider):
-    sim, job = fallen_back(in_memory, lambda ray: ray.tasks(GPU, 1, migrates=True), **provider)
+    sim, _ = fallen_back(in_memory, lambda ray: ray.tasks(GPU, 1, migrates=True), **provider)
     sim.set_scenario(capacity=[])
 
     sim.run(1500)
@@ -80,7 +80,7 @@ def test_nothing_moves_without_the_key_or_past_a_limit(in_memory, provider):
 
 
 def test_while_the_earlier_pool_stays_out_it_is_asked_only_as_its_shortages_expire(in_memory):
-    sim, job = fallen_back(in_memory, lambda ray: ray.tasks(GPU, 1, migrates=True))
+    sim, _ = fallen_back(in_memory, lambda ray: ray.tasks(GPU, 1, migrates=True))
     calls = len(sim.launch_calls)
 
     sim.run(600 + 900)
@@ -90,7 +90,7 @@ def test_while_the_earlier_pool_stays_out_it_is_asked_only_as_its_shortages_expi
 
 
 def test_one_gpu_does_not_go_back_to_eight(in_memory):
-    sim, job = fallen_back(
+    sim, _ = fallen_back(
         in_memory, lambda ray: ray.tasks(GPU, 1, migrates=True), {"one": SMALL, "eight": LARGE}
     )
     sim.set_scenario(capacity=[{"market": "spot", "instance_type": SMALL, "count": 0}])

@@ -28,8 +28,9 @@ class TaskLag:
         for t in tasks:
             before = max(earlier.get(t.key, 0) for earlier, _ in self._rounds)
             placed = _take(t.bundle, before, fresh)
+            stale = min(placed, self._rounds[-1][0].get(t.key, 0))
             # Where the count has already fallen by what was placed, Ray is up to date.
-            if count := max(t.count - placed, min(t.count, before - placed)):
+            if count := max(t.count - stale, min(t.count, before - placed)):
                 steady.append(replace(t, count=count))
         self._rounds.append((counts, ids))
         return steady
