@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ from ray_fallback_provider.sandbox.scenario import load_scenario
 
 _FILES = Path(job.__file__).parent
 _STEP_SECONDS = 600  # a step takes under a minute, unless the machine is very busy
-_PICTURE_COLUMNS = 112
+_COLUMNS = 128  # of a picture, and of a pipe
 _STYLES = {"refusal": "red", "rollback": "red", "fallback": "yellow", "launch": "green", "join": "green"}
 _SHOWN_LABELS = (labels.ZONE, labels.MARKET, labels.ACCELERATOR)
 
@@ -109,7 +110,9 @@ class Demo:
             for event in Report.model_validate_json(file.read_text()).events:
                 if event not in self._told:
                     self._told.add(event)
-                    self._tell(event.kind, event.message, _STYLES.get(event.kind, "blue"), event.at)
+                    # After its code, a refusal quotes the cloud at length.
+                    message = ": ".join(event.message.split(": ")[: 2 if event.kind == "refusal" else None])
+                    self._tell(event.kind, message, _STYLES.get(event.kind, "blue"), event.at)
 
     def _tell(self, kind: str, message: str, style: str, at: float | None = None) -> None:
         row = Table.grid(padding=(0, 1))
@@ -120,11 +123,12 @@ class Demo:
         self._console.print(row)
 
     def _show(self, bundles: Sequence[dict[str, Any]]) -> None:
-        table = Table("bundle", "node", "GPUs", *_SHOWN_LABELS, box=box.SIMPLE_HEAD, show_edge=False)
+        names = [key.removeprefix("ray.io/") for key in _SHOWN_LABELS]
+        table = Table("bundle", "node", "GPUs", *names, box=box.SIMPLE_HEAD, show_edge=False)
         for index, bundle in enumerate(bundles):
             shown = [bundle["labels"].get(key, "-") for key in _SHOWN_LABELS]
             table.add_row(str(index), bundle["node"], str(bundle["gpus"]), *shown)
-        self._console.print("\nThe job reports its nodes' own labels:", table)
+        self._console.print("\nThe job reports its nodes' own ray.io/ labels:", table)
 
     def _verify(self, bundles: Sequence[dict[str, Any]]) -> None:
         """Against what the cloud holds."""
@@ -157,7 +161,9 @@ def command(picture: Path | None) -> None:
     """Watch a GPU gang fall back to the only zone that can hold it. It needs no account and no GPU."""
     if picture and not picture.parent.is_dir():
         raise click.BadParameter(f"there is no folder {picture.parent}.", param_hint="--svg")
-    console = Console(record=bool(picture), width=_PICTURE_COLUMNS if picture else None, highlight=False)
+    console = Console(
+        record=bool(picture), width=_COLUMNS if picture or not sys.stdout.isatty() else None, highlight=False
+    )
     started = time.time()
     console.print(
         "A local EC2 with real Ray nodes. The cluster file asks for spot, then on-demand, in three zones."
