@@ -27,6 +27,7 @@ from ray.core.generated.instance_manager_pb2 import GetInstanceManagerStateReque
 
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.launching.runtime import Spawn
+from ray_fallback_provider.ray_bridge import shipping
 
 Config = dict[str, Any]
 Install = Callable[[str, str], None]  # cloud instance id, node type; it blocks, and raises if it fails
@@ -93,8 +94,14 @@ class _Installer:
         self._install(instance.cloud_instance_id, instance.instance_type)
 
 
-class _ConfigReader(IConfigReader):
-    """Like Ray's file reader, but it parses only what has changed: that is most of a round's cost."""
+class _Parsed(AutoscalingConfig):
+    def dump(self) -> str:
+        """Only for a line of the log at each start, which as YAML would cost more than the rest of it."""
+        return json.dumps(self._configs)
+
+
+class ConfigFile(IConfigReader):
+    """The head's copy of the config. Unlike Ray's reader it parses each version once, for speed."""
 
     def __init__(self, config: Config) -> None:
         self.write(config)
@@ -103,7 +110,7 @@ class _ConfigReader(IConfigReader):
     def write(self, config: Config) -> None:
         # `ray up` sends the head JSON, without the head's own settings.
         shipped = json.loads(json.dumps({key: value for key, value in config.items() if key != "head_node"}))
-        self._written = AutoscalingConfig(shipped, skip_content_hash=True)
+        self._written = _Parsed(shipped, skip_content_hash=True)
 
     def refresh_cached_autoscaling_config(self) -> None:
         self._cached = self._written
@@ -118,7 +125,8 @@ def bootstrap(config: Mapping[str, Any]) -> Config:
     provider_class = providers._get_node_provider_cls(prepared["provider"])
     prepared = provider_class.fillout_available_node_types_resources(prepared)
     util.validate_config(prepared)
-    return provider_class.bootstrap_config(prepared)
+    with patch.object(shipping, "stage"):  # no head will install this package
+        return provider_class.bootstrap_config(prepared)
 
 
 def new_provider(config: Config) -> Any:
@@ -149,13 +157,13 @@ class Driver:
 
     def __init__(
         self,
-        config: Config,
+        config: ConfigFile,
         gcs_client: Any,
         install: Install,
         spawn: Spawn | None,
         events: logging.Logger | None,
     ) -> None:
-        self._reader = _ConfigReader(config)
+        config.refresh_cached_autoscaling_config()
         providers._clear_provider_cache()
         with ExitStack() as stack:
             stack.callback(providers._clear_provider_cache)
@@ -163,15 +171,12 @@ class Driver:
             for module in _START_THREADS if spawn else ():
                 stack.enter_context(patch.object(module, "ThreadPoolExecutor", partial(_Executor, spawn)))
             optional = {"event_logger": AutoscalerEventLogger(events)} if events else {}
-            self.autoscaler = autoscaler.Autoscaler("simulation", self._reader, gcs_client, **optional)
+            self.autoscaler = autoscaler.Autoscaler("simulation", config, gcs_client, **optional)
         self.provider = self.autoscaler._cloud_instance_provider.v1_provider
 
     def round(self) -> Any:
         """Ray's `AutoscalingState`, or None if the round failed."""
         return self.autoscaler.update_autoscaling_state()
-
-    def write_config(self, config: Config) -> None:
-        self._reader.write(config)
 
     def tracked(self) -> dict[str, str]:
         """The status of each cloud instance that Ray holds a live record of."""

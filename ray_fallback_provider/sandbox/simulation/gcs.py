@@ -6,9 +6,10 @@ from typing import Any
 
 from ray.core.generated import autoscaler_pb2, common_pb2
 
+from ray_fallback_provider.launching.observation import Work
 from ray_fallback_provider.planning.demand import Requirement, Selector
 from ray_fallback_provider.sandbox.simulation.cluster import RayCluster
-from ray_fallback_provider.sandbox.simulation.raylets import Job, Raylet, Resources
+from ray_fallback_provider.sandbox.simulation.raylets import Job, Piece, Raylet, Resources
 
 # Ray 2.55 knows no topology.
 HAS_TOPOLOGY = "locality_requirement" in autoscaler_pb2.BundleSelector.DESCRIPTOR.fields_by_name
@@ -81,17 +82,23 @@ class Gcs(BareGcs):
             self.drains.append((node, "stop"))
         return list(node_ids)
 
-    def work_by_node(self) -> dict[str, list[Any]]:
-        from ray_fallback_provider.ray_bridge.work import Work
-
-        return {
-            node.id: [Work(p.resources, p.job.restartable, p.job.is_gang, p.job.name) for p in node.pieces]
-            for node in self._cluster.nodes
-        }
+    def work_by_node(self) -> dict[str, list[Work]]:
+        return {node.id: [_work_of(piece) for piece in node.pieces] for node in self._cluster.nodes}
 
     def _node(self, node_id: str) -> Raylet | None:
         bytes.fromhex(node_id)  # the real client takes nothing but hex
         return next((node for node in self._cluster.nodes if node.id == node_id), None)
+
+
+def _work_of(piece: Piece) -> Work:
+    return Work(
+        resources=piece.resources,
+        restartable=piece.job.restartable or piece.job.migrates,
+        in_gang=piece.job.is_gang,
+        name=piece.job.name,
+        selector=next(iter(piece.selectors), ()),
+        moves_itself=piece.job.migrates,
+    )
 
 
 def _describe_node(message: Any, raylet: Raylet, now: float) -> None:

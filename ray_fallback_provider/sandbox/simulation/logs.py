@@ -4,7 +4,9 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-OURS = "ray_fallback_provider"
+from ray_fallback_provider.launching.chronicle import logger as our_logger
+
+OURS = our_logger.name
 
 
 class _Keeper(logging.Handler):

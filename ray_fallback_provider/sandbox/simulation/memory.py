@@ -26,7 +26,9 @@ from ray_fallback_provider.sandbox.simulation import catalog, refusals
 from ray_fallback_provider.sandbox.simulation.queues import QueuedJob, Queues
 
 _GONE_IS_LISTED_SECONDS = 3600
-_WARNING_SECONDS = 120  # before a time limit or the end of a Capacity Block
+_TIME_LIMIT_NOTICE_SECONDS = 300
+_BLOCK_ENDS_EARLY_SECONDS = 1800  # EC2 clears a Capacity Block this long before its end
+_BLOCK_NOTICE_SECONDS = 600
 
 
 class MemoryClouds:
@@ -148,31 +150,38 @@ class MemoryBackend(Backend):
                 machine.tags.update(new)
 
     def notices(self, instances: Sequence[Instance]) -> list[Notice]:
-        notices = []
         with self._ledger.lock:
-            for machine in (self._clouds.machines[i.id] for i in instances if i.state is State.RUNNING):
-                if machine.ends_at is None:
-                    continue
-                if machine.end_reason == "interrupted":
-                    notices.append(Notice(machine.id, machine.ends_at, refusals.INTERRUPTED))
-                elif machine.end_reason is None and machine.ends_at - self.clock.now() <= _WARNING_SECONDS:
-                    ending = refusals.BLOCK_ENDS if machine.reservation else refusals.TIME_LIMIT
-                    notices.append(Notice(machine.id, machine.ends_at, ending))
-        return notices
+            self._clouds.tick()
+            machines = (self._clouds.machines[i.id] for i in instances if i.state is State.RUNNING)
+            return [notice for machine in machines if (notice := self._notice(machine))]
 
     def has_room(self, offering: Offering, count: int) -> bool:
         with self._ledger.lock:
             return not offering.queues or self._queues.has_room(self._where(offering), offering.gpus, count)
 
+    def _notice(self, machine: Machine) -> Notice | None:
+        if machine.ends_at is None or machine.end_reason == "stockout":
+            return None
+        if machine.end_reason == "interrupted":
+            return Notice(machine.id, machine.ends_at, refusals.INTERRUPTED)
+        if machine.reservation:
+            ahead, why = float(_BLOCK_NOTICE_SECONDS), refusals.BLOCK_ENDS
+        else:
+            ahead = min(_TIME_LIMIT_NOTICE_SECONDS, (machine.ends_at - machine.started_at) / 4)
+            why = refusals.TIME_LIMIT
+        return (
+            Notice(machine.id, machine.ends_at, why) if self.clock.now() >= machine.ends_at - ahead else None
+        )
+
     def _start(self, request: LaunchRequest, where: Where, least: int) -> list[Machine]:
         reservation = request.offering.place.stock_id or None
         room, code = self._ledger.room(where, reservation)
         ends_at = self._end_of(reservation)
-        if ends_at is not None and ends_at <= self.clock.now():
+        if ends_at is not None and ends_at - _BLOCK_NOTICE_SECONDS <= self.clock.now():
             room = 0
         count = request.count if room is None else min(room, request.count)
         if count < (request.count if request.restart else least):
-            raise CloudError(refusals.lack_of_room(self.site.cloud, code, bool(reservation)))
+            raise CloudError(refusals.lack_of_room(code))
         if request.restart:
             return self._restart(request, where)
         machines = [self._clouds.new_machine(where, request.tags, reservation) for _ in range(count)]
@@ -185,7 +194,7 @@ class MemoryBackend(Backend):
         self._strike("start_refused", where, refusals.CANNOT_START)
         machines = self._found(request.restart)
         if len(machines) < request.count or any(machine.state == "gone" for machine in machines):
-            raise CloudError(refusals.CANNOT_START)
+            raise CloudError(refusals.SPENT)
         # As on EC2, starting what runs already is no error: callers must not claim one machine twice.
         for machine in machines:
             machine.tags.update(request.tags)
@@ -208,7 +217,7 @@ class MemoryBackend(Backend):
         after = next(
             (r.ends_after_seconds for r in self._ledger.scenario.reservations if r.id == reservation), None
         )
-        return None if after is None else self._ledger.started_at + after
+        return None if after is None else self._ledger.started_at + after - _BLOCK_ENDS_EARLY_SECONDS
 
     @contextmanager
     def _call(self, name: str, where: Where) -> Iterator[None]:

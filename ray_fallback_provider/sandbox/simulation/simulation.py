@@ -59,6 +59,7 @@ class Simulation:
         self.boot_seconds = ledger.scenario.boot_seconds
         self.round_seconds = ROUND_SECONDS
         self.rounds = 0
+        self.starts = 0  # of the autoscaler
         self.config: driver.Config = {}
         self.head_id = ""
         self.state: Any = None  # the AutoscalingState of the latest round
@@ -70,6 +71,7 @@ class Simulation:
         self._random = random.Random(seed)
         self._process = Process(alive=False)
         self._driver: driver.Driver
+        self._config_file: driver.ConfigFile
         self._booted: dict[str, float] = {}  # instance id: the `started_at` of the boot that it finished
         self._calls_before = 0
         self._log_read = 0
@@ -112,12 +114,13 @@ class Simulation:
 
     def up(self, config: Mapping[str, Any], restart: bool = True, bootstrapped: bool = False) -> None:
         """`ray up`. A second one restarts Ray and ends all work, unless `restart` is off (`--no-restart`)."""
-        with runtime.use(self._runtime(None)):
+        with runtime.use(self.launchers_runtime()):
             self.config = dict(config) if bootstrapped else driver.bootstrap(config)
             if self.head_id and not restart:
-                self._driver.write_config(self.config)
+                self._config_file.write(self.config)
                 return
             self._process.alive = False
+            self._config_file = driver.ConfigFile(self.config)
             launcher = driver.new_provider(self.config)
             if driver.head_of(launcher) is None:
                 driver.launch_head(launcher, self.config)
@@ -131,9 +134,13 @@ class Simulation:
     def down(self) -> None:
         """What `ray down` asks of the provider."""
         self._process.alive = False
-        with runtime.use(self._runtime(None)):
+        with runtime.use(self.launchers_runtime()):
             launcher = driver.new_provider(self.config)
             launcher.terminate_nodes(launcher.non_terminated_nodes({}))
+
+    def launchers_runtime(self) -> runtime.Runtime:
+        """For a provider in another process than the autoscaler's, on the same clouds."""
+        return self._runtime(None)
 
     def crash(self) -> None:
         """The autoscaler dies here and now, also from a hook. The next round starts a new one."""
@@ -151,10 +158,11 @@ class Simulation:
         """A new autoscaler, which knows only what the clouds, the GCS and its journal say."""
         self._process.alive = False
         process = self._process = Process()
+        self.starts += 1
         settings = self._runtime(process)
         spawn, events = (None, None) if self.threads else (settings.spawn, logs.private_logger(self.events))
         with runtime.use(settings):
-            self._driver = driver.Driver(self.config, self.gcs, self._install, spawn, events)
+            self._driver = driver.Driver(self._config_file, self.gcs, self._install, spawn, events)
 
     def round(self, count: int = 1) -> None:
         """The autoscaler's round, and the seconds until the next one."""
@@ -217,18 +225,27 @@ class Simulation:
                 self._join(self.provider, machine.id, machine.tags[tags.NODE_TYPE])
 
     def _install(self, instance_id: str, node_type: str) -> None:
-        """In place of Ray's updater, which waits for SSH, runs the commands and tags the node."""
+        """In place of Ray's updater, which waits for SSH, runs the commands and tags the node as it goes."""
         provider, machine = self.provider, self.ledger.machines[instance_id]
-        booted = self._booted.get(instance_id) == machine.started_at
-        if not machine.reachable:
-            self.clock.sleep(SSH_PATIENCE_SECONDS)
-        else:
-            self.clock.sleep(min(self.boot_seconds, RESTART_RAY_SECONDS) if booted else self.boot_seconds)
-        if not machine.reachable or machine.state != "running" or provider.is_terminated(instance_id):
-            raise ConnectionError(f"{instance_id} does not answer")
-        self._join(provider, instance_id, node_type)
-        if self._is_ours:  # the stock provider would sleep for a real second
-            provider.set_node_tags(instance_id, {tags.STATUS: "up-to-date"})
+
+        def tag(status: str) -> None:
+            if self._is_ours:  # the stock provider would sleep for a real second
+                provider.set_node_tags(instance_id, {tags.STATUS: status})
+
+        boot, seconds = machine.started_at, self.boot_seconds
+        if self._booted.get(instance_id) == boot:
+            seconds = min(seconds, RESTART_RAY_SECONDS)
+        try:
+            tag("waiting-for-ssh")
+            self.clock.sleep(seconds if machine.reachable else SSH_PATIENCE_SECONDS)
+            answers = machine.reachable and machine.state == "running" and machine.started_at == boot
+            if not answers or provider.is_terminated(instance_id):
+                raise ConnectionError(f"{instance_id} does not answer")
+            self._join(provider, instance_id, node_type)
+        except Exception:
+            tag("update-failed")
+            raise
+        tag("up-to-date")
 
     def _join(self, provider: Any, instance_id: str, node_type: str) -> None:
         machine, spec = self.ledger.machines[instance_id], self.config["available_node_types"][node_type]
@@ -252,7 +269,6 @@ class Simulation:
         return head
 
     def _runtime(self, process: Process | None) -> runtime.Runtime:
-        """With no process, it is the launcher's."""
         spawn: runtime.Spawn = partial(self.clock.spawn, process) if process else runtime.at_once
         return runtime.Runtime(
             clock=self.clock,

@@ -1,0 +1,220 @@
+"""What must hold whatever the clouds do. Judged by the Ledger and the work, not by the provider's books."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ray_fallback_provider.config import labels, tags
+from tests.simulation.storm import gpus_of, price_of
+
+STALE_SECONDS = 20  # how old the demand behind a launch may be: a few rounds
+ROLLBACK_SECONDS = 60  # in which nothing hinders a rollback
+ADOPTION_SECONDS = 90  # in which nothing hinders a listing
+
+_BLINDING = ("outage", "expired_credentials", "list_error")
+
+
+class Violation(AssertionError):
+    def __init__(self, invariant, detail):
+        super().__init__(f"{invariant}: {detail}")
+        self.invariant = invariant
+
+
+@dataclass(eq=False)
+class Need:
+    """A spell in which one more node could be of use."""
+
+    start: float
+    end: float
+    gang: object = None
+
+
+class Referee:
+    def __init__(self, sim):
+        self.sim = sim
+        self.provider = sim.config["provider"]
+        self.violations = []
+        self.others = {m.id: (m.state, dict(m.tags)) for m in sim.ledger.live() if m not in sim.machines()}
+        self.needs, self.open_needs = [], {}
+        self.planned_at = {}  # by token
+        self.answered_at = 0  # when a launch call was last under way
+        self.booting = {}  # by id: launched, and has neither joined nor been given up
+        self.parts = {}  # by id: the gangs that alone can have caused its launch
+        self.live = {machine.id for machine in sim.ledger.live()}
+        self.overdue = Counter()  # unhindered seconds, by invariant and id
+        self.struck = set()  # ids of machines that the storm itself ended
+        self.checked_at = sim.clock.now()
+        sim.ledger.watchers.append(self._changed)
+        sim.on_step.insert(0, self._called)
+        sim.on_round.append(self.check)
+
+    def flag(self, invariant, detail):
+        """Noted and not raised, since the provider would take an exception for a fault of the cloud."""
+        elapsed = self.sim.clock.now() - self.sim.ledger.started_at
+        self.violations.append(Violation(invariant, f"{detail} ({elapsed:.0f} s into the scenario)"))
+
+    def check(self):
+        now = self.sim.clock.now()
+        seconds, self.checked_at = now - self.checked_at, now
+        self.note_needs()
+        for node in self.sim.ray.nodes:
+            machine = self.sim.ledger.machines[node.instance_id]
+            if node.joined_at >= machine.started_at:
+                self.booting.pop(machine.id, None)
+            said = [node.labels.get(key) for key in (labels.CLOUD, labels.REGION, labels.ZONE, labels.MARKET)]
+            if said != [machine.where.cloud, machine.where.region, machine.where.zone, machine.where.market]:
+                self.flag("labels", f"{machine.id} is in {machine.where}, but says {said}")
+        for id_, before in self.others.items():
+            if (self.sim.ledger.machines[id_].state, self.sim.ledger.machines[id_].tags) != before:
+                self.flag("another cluster", f"{id_} was touched")
+        self._check_tracking(seconds)
+        self._check_parts(seconds)
+        if self.violations:
+            raise self.violations[0]
+
+    def note_needs(self):
+        """Each task or bundle that is pending or requested is a need, as is each node to be replaced."""
+        sim, now = self.sim, self.sim.clock.now()
+        present = {p: j if j.is_gang else None for j in sim.ray.open_jobs for p in j.pieces if p.pending}
+        present |= {("request", index): None for index in range(len(sim.ray.requested))}
+        for name, spec in sim.config["available_node_types"].items():
+            present |= {(name, index): None for index in range(spec.get("min_workers", 0))}
+        returns = self.provider.get("return_after_minutes") is not None
+        for machine in sim.workers():
+            node = sim.ray.node_on(machine.id)
+            later_pool = machine.tags[tags.POOL] != self.provider["pools"][0]["name"]
+            if node and node.pieces and (machine.end_reason == "interrupted" or (returns and later_pool)):
+                present["replacement", machine.id] = None
+        for key in self.open_needs.keys() - present.keys():
+            del self.open_needs[key]
+        for key, gang in present.items():
+            if key not in self.open_needs:
+                self.needs.append(self.open_needs.setdefault(key, Need(now, now, gang)))
+            self.open_needs[key].end = now
+
+    def _called(self, step):
+        if step.method == "launch":
+            self.note_needs()
+            self.planned_at.setdefault(step.args[0].token, self.sim.clock.now())
+            self.answered_at = self.sim.clock.now()
+        elif step.method in ("terminate", "release"):
+            for instance in step.args[0]:
+                self.booting.pop(getattr(instance, "id", instance), None)
+
+    def _changed(self, machine):
+        was_live = machine.id in self.live
+        (self.live.add if machine.live else self.live.discard)(machine.id)
+        if machine.live and not was_live:
+            self.booting[machine.id] = machine
+            self._check_limits()
+            self._check_surplus(machine)
+            gangs = {need.gang for need in self._needs_behind(machine)}
+            if None not in gangs:
+                self.parts[machine.id] = gangs
+        elif was_live and not machine.live:
+            self.booting.pop(machine.id, None)
+            self.parts.pop(machine.id, None)
+            self._check_no_work_is_lost(machine)
+
+    def _check_limits(self):
+        config, machines, workers = self.sim.config, self.sim.machines(), self.sim.workers()
+        types = Counter(machine.tags[tags.NODE_TYPE] for machine in workers)
+        pools = Counter(machine.tags.get(tags.POOL) for machine in machines)
+        billed = [machine.where.instance_type for machine in machines if machine.where.market != "reserved"]
+        limits = [
+            ("max_workers", len(workers), config["max_workers"]),
+            (
+                "max_gpus",
+                sum(gpus_of(m.where.instance_type) for m in machines),
+                self.provider.get("max_gpus"),
+            ),
+            ("max_usd_per_hour", round(sum(map(price_of, billed)), 6), self.provider.get("max_usd_per_hour")),
+            *(
+                (f"max_workers of {t}", n, config["available_node_types"][t].get("max_workers"))
+                for t, n in types.items()
+            ),
+            *(
+                (f"max_nodes of {p['name']}", pools[p["name"]], p.get("max_nodes"))
+                for p in self.provider["pools"]
+            ),
+        ]
+        for name, used, limit in limits:
+            if limit is not None and used > limit:
+                self.flag("limit", f"{name} is {limit}, but the clouds hold {used}")
+
+    def _needs_behind(self, machine):
+        planned = self.planned_at.get(machine.tags.get(tags.CLAIM), machine.started_at)
+        return [need for need in self.needs if need.start <= planned <= need.end + STALE_SECONDS]
+
+    def _check_surplus(self, new):
+        """Each machine that is booting must have a need of its own, from the time when it was planned."""
+        payers = {}
+
+        def pay(machine, tried):
+            for need in self._needs_behind(machine):
+                if need not in tried:
+                    tried.add(need)
+                    if need not in payers or pay(payers[need], tried):
+                        payers[need] = machine
+                        return True
+            return False
+
+        sound = [machine for machine in self.booting.values() if machine.ends_at is None]
+        if not all(pay(machine, set()) for machine in sound):
+            self.flag(
+                "double launch", f"with {new.id}, more are booting than were needed: {[m.id for m in sound]}"
+            )
+
+    def _check_no_work_is_lost(self, machine):
+        node = self.sim.ray.node_on(machine.id)
+        if (
+            node
+            and not node.draining
+            and machine.ends_at is None
+            and machine.id not in self.struck
+            and node.pieces
+        ):
+            self.flag(
+                "work lost", f"{machine.id} was ended, undrained, under {[p.job.name for p in node.pieces]}"
+            )
+
+    def _hindered(self, machine):
+        """Whether the provider may be unable to see or end this machine now."""
+        elapsed = self.sim.clock.now() - self.sim.ledger.started_at
+        blinded = any(
+            fault.kind in _BLINDING and fault.after_seconds <= elapsed < fault.until_seconds
+            for fault in self.sim.ledger.scenario.faults
+        )
+        unsettled = self.sim.clock.now() - self.answered_at < 30  # more than the longest pause between tries
+        return blinded or unsettled or self.sim.state is None or machine.visible_at > self.sim.clock.now()
+
+    def _overdue(self, invariant, machine, offends, seconds):
+        key = invariant, machine.id
+        self.overdue[key] = self.overdue[key] + seconds if offends and not self._hindered(machine) else 0
+        return self.overdue[key]
+
+    def _check_tracking(self, seconds):
+        tracked = self.sim.tracked()
+        for machine in self.sim.machines():
+            if self._overdue("untracked", machine, machine.id not in tracked, seconds) > ADOPTION_SECONDS:
+                self.flag("untracked", f"Ray does not know of {machine.id}")
+
+    def _check_parts(self, seconds):
+        """A machine that was bought for gangs alone must go if the cluster has too little for any of them."""
+        waits = [pool.get("wait_seconds", 0) for pool in self.provider["pools"]]
+        deadline = self.provider.get("gang_hold_seconds", 0) + sum(waits) + ROLLBACK_SECONDS
+        for id_, gangs in list(self.parts.items()):
+            machine, node = self.sim.ledger.machines[id_], self.sim.ray.node_on(id_)
+            if (node and node.pieces) or not all(gang.pending and not gang.finished_at for gang in gangs):
+                del self.parts[id_]  # it has served, or is now just an idle node
+                continue
+            wanted = any(need.gang is None or self._has_room(need.gang) for need in self.open_needs.values())
+            if self._overdue("part", machine, not wanted, seconds) > deadline:
+                self.flag("part of a gang", f"{id_} is held for a gang that is not whole")
+
+    def _has_room(self, gang):
+        size, slots = gang.pieces[0].resources["GPU"], 0
+        for machine in self.sim.workers():
+            node = self.sim.ray.node_on(machine.id)
+            fits = (node.free["GPU"] if node else gpus_of(machine.where.instance_type)) // size
+            slots += min(fits, 1) if gang.strategy == "STRICT_SPREAD" else fits
+        return slots >= gang.pending

@@ -1,0 +1,54 @@
+"""Prints all that happens in one storm."""
+
+import json
+
+from ray_fallback_provider.config import tags
+
+
+class Narrator:
+    def __init__(self, sim, storm):
+        self.sim, self.start, self.logged, self.states = sim, sim.clock.now(), 0, {}
+        print(json.dumps({key: value for key, value in storm.config.items() if value}))
+        print(storm.scenario.model_dump_json(exclude_defaults=True), *storm.arrivals, sep="\n")
+        print(
+            f"boot {storm.boot_seconds} s, calls {storm.call_seconds} s, calm at {storm.seconds} s",
+            storm.lags,
+        )
+        sim.on_step.append(self.on_step)
+        sim.ledger.watchers.append(self.on_machine)
+        sim.on_round.insert(0, self.on_round)
+
+    def say(self, *lines):
+        for record in self.sim.log[self.logged :]:
+            print(f"{'':8}log: {record.getMessage()}")
+        self.logged = len(self.sim.log)
+        for line in lines:
+            print(f"{self.sim.clock.now() - self.start:6.1f}  {line}")
+
+    def on_step(self, step):
+        if (step.phase, step.method) == ("before", "launch"):
+            request = step.args[0]
+            count = f"{'all of' if request.whole else 'up to'} {request.count}"
+            self.say(" ".join(("ask", count, request.offering.key, request.token[:6], *request.restart)))
+        elif step.phase == "before" and step.method in ("terminate", "release"):
+            self.say(f"{step.method} {[getattr(instance, 'id', instance) for instance in step.args[0]]}")
+
+    def on_machine(self, machine):
+        words = [machine.id, machine.state, machine.end_reason, machine.tags.get(tags.CLAIM, "")[:6]]
+        if not machine.reachable:
+            words.append("unreachable")
+        if machine.visible_at > self.sim.clock.now():
+            words.append(f"unlisted until {machine.visible_at - self.start:.0f}")
+        self.say(f"  {' '.join(filter(None, words))}")
+
+    def on_round(self):
+        states = {"process": f"the autoscaler has started {self.sim.starts} times"}
+        for index, job in enumerate(self.sim.ray.jobs):
+            state = f"{job.pending} pending, on {[node.instance_id for node in job.nodes]}"
+            what = f"job {index} ({job.name}, {len(job.pieces)} x {job.pieces[0].resources})"
+            states[job] = f"{what}: {'finished' if job.finished_at else state}"
+        for node in self.sim.ray.raylets:
+            state = "is dead" if not node.alive else "drains" if node.draining else "runs"
+            states[node] = f"  raylet on {node.instance_id} {state}"
+        self.say(*(text for key, text in states.items() if self.states.get(key) != text))
+        self.states = states

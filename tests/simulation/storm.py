@@ -1,0 +1,217 @@
+"""From a seed: a cluster file, a spell of shortages and faults, and work that arrives during it."""
+
+import random
+from dataclasses import dataclass
+from typing import get_args
+
+from ray_fallback_provider.config import labels
+from ray_fallback_provider.sandbox.scenario import FaultKind, Scenario
+from ray_fallback_provider.sandbox.simulation.catalog import MACHINES
+from ray_fallback_provider.sandbox.simulation.gcs import HAS_TOPOLOGY
+from tests.situations.support import cluster, node_type
+
+KINDS = ("aws", "gcp", "mixed")
+
+_REGIONS = {"aws": ("us-east-1", "us-east-2"), "gcp": ("us-west1", "us-west4")}
+_HEADS = {"aws": "m5.large", "gcp": "n2-standard-2"}
+_TYPES = {
+    "aws": ("g5.xlarge", "g5.12xlarge", "p4d.24xlarge"),
+    "gcp": ("g2-standard-4", "g2-standard-48", "a2-highgpu-8g"),
+}
+
+
+def gpus_of(instance_type):
+    return MACHINES[instance_type][2]
+
+
+def price_of(instance_type):
+    return MACHINES[instance_type][5]
+
+
+def _zones(cloud, region):
+    return [f"{region}{'-' if cloud == 'gcp' else ''}{letter}" for letter in "abc"]
+
+
+@dataclass(frozen=True)
+class Arrival:
+    at: float
+    kind: str  # tasks, replicas, gang, train or request
+    gpus: int  # of each bundle
+    count: int
+    seconds: float
+    strategy: str = "PACK"
+    same_zone: bool = False
+    zone: str | None = None  # a selector
+
+    def submit(self, ray):
+        bundle, selector = {"GPU": self.gpus}, {labels.ZONE: self.zone} if self.zone else None
+        if self.kind == "request":
+            return ray.request_resources([bundle] * self.count)
+        if self.kind == "train":
+            return ray.train([bundle] * self.count, books_ahead=5, seconds=self.seconds)
+        if self.kind == "gang":
+            shape = {"same_zone": self.same_zone, "selector": selector, "seconds": self.seconds}
+            return ray.gang([bundle] * self.count, self.strategy, **shape)
+        migrates = self.kind == "replicas"
+        return ray.tasks(bundle, self.count, selector=selector, seconds=self.seconds, migrates=migrates)
+
+
+class Storm:
+    def __init__(self, seed, kind, seconds=400):
+        self.random = rng = random.Random(f"{kind} {seed}")
+        self.seconds = seconds
+        self.clouds = rng.sample(["aws", "gcp"], 2) if kind == "mixed" else [kind]
+        self.home = self.clouds[0]
+        self.types = [name for cloud in self.clouds for name in rng.sample(_TYPES[cloud], rng.randint(1, 3))]
+        self.reservations = []
+        self.pools = [pool for cloud in self.clouds for pool in self._pools(cloud)]
+        self.config = self._config()
+        self.boot_seconds = rng.choice([10, 20, 45])
+        self.call_seconds = rng.choice([0, 0, 2, 12])  # the longest that a launch or termination takes
+        self.crash_chance = rng.choice([0, 0.002, 0.01])  # at each step of each call
+        self.loss_chance = rng.choice([0, 0, 0.02])  # in each round, that a machine or a raylet dies
+        self.lags = {name: rng.choice([0, 0, 5]) for name in ("demand_lag", "placing_lag", "train_gap")}
+        self.calm = Scenario(reservations=self.reservations)
+        self.scenario = Scenario(
+            reservations=self.reservations,
+            capacity=[rule for _ in range(rng.randint(0, 5)) for rule in self._shortage()],
+            faults=[self._fault() for _ in range(rng.randint(0, 6))],
+        )
+        # Work of one kind alone leaves a surplus nowhere to hide.
+        kinds = rng.choice(
+            [["tasks"], ["gang"], ["gang", "train"], ["tasks", "replicas", "gang", "train", "request"]]
+        )
+        self.arrivals = sorted((self._arrival(kinds) for _ in range(rng.randint(1, 7))), key=lambda a: a.at)
+
+    def feasible(self, arrival):
+        """Whether the plain on-demand pools can surely host it beside the `min_workers`, in fair weather."""
+        specs = self.config["available_node_types"]
+        floor = [name for name in self.types for _ in range(specs[name].get("min_workers", 0))]
+        provider = self.config["provider"]
+        for name in self.types:
+            cloud = "aws" if "." in name else "gcp"
+            nodes = floor + [name] * (arrival.count if arrival.kind in ("gang", "train") else 1)
+            if (
+                gpus_of(name) >= arrival.gpus * (arrival.count if arrival.strategy == "STRICT_PACK" else 1)
+                and arrival.zone in (None, *_zones(cloud, _REGIONS[cloud][0]))
+                and len(nodes) <= self.config["max_workers"]
+                and nodes.count(name) <= specs[name].get("max_workers", len(nodes))
+                and sum(map(gpus_of, nodes)) <= provider.get("max_gpus", 1e9)
+                and sum(map(price_of, [_HEADS[self.home], *nodes])) < provider.get("max_usd_per_hour", 1e9)
+            ):
+                return True
+        return False
+
+    def _maybe(self, chance, **keys):
+        return keys if self.random.random() < chance else {}
+
+    def _pools(self, cloud):
+        rng, (near, far) = self.random, _REGIONS[cloud]
+
+        def pool(name, region=near, **keys):
+            project = {"project_id": "storm-project"} if cloud == "gcp" else {}
+            return {
+                "name": f"{cloud}-{name}",
+                "cloud": cloud,
+                "region": region,
+                "zones": _zones(cloud, region),
+                **project,
+                **keys,
+            }
+
+        pools = []
+        if rng.random() < 0.25:
+            name = rng.choice([name for name in self.types if name in _TYPES[cloud]])
+            reservation = "cr-0123456789abcdef0" if cloud == "aws" else "paid-for"
+            zone = rng.choice(_zones(cloud, near))
+            self.reservations.append(
+                {"id": reservation, "zone": zone, "instance_type": name, "count": rng.randint(1, 3)}
+            )
+            pools.append(pool("reserved", market="reserved", reservation_ids=[reservation]))
+        if rng.random() < 0.7:
+            limits = self._maybe(0.2, wait_seconds=30) | self._maybe(0.3, max_nodes=rng.randint(1, 4))
+            pools.append(pool("spot", market="spot", **limits))
+        pools.append(pool("on-demand", market="on-demand"))
+        if rng.random() < 0.3:
+            image = {"node_config": {"ImageId": "ami-0123456789abcdef0"}} if cloud == "aws" else {}
+            pools.insert(rng.randint(0, len(pools)), pool("far", far, **image))
+        return pools
+
+    def _config(self):
+        rng = self.random
+        types = {
+            name: node_type(name, **self._maybe(0.25, max_workers=rng.randint(2, 5))) for name in self.types
+        }
+        smallest = min(self.types, key=gpus_of)
+        types[smallest] |= self._maybe(0.2, min_workers=rng.randint(1, 2))
+        types["head"] = node_type(_HEADS[self.home], resources={"CPU": 0})
+        region = _REGIONS[self.home][0]
+        return cluster(
+            types,
+            zones=_zones(self.home, region),
+            cloud=self.home,
+            region=region,
+            **({"project_id": "storm-project"} if self.home == "gcp" else {}),
+            pools=self.pools,
+            prices={name: price_of(name) for name in (_HEADS[self.home], *self.types)},
+            max_workers=rng.choice([4, 6, 12]),
+            idle_timeout_minutes=rng.choice([1, 1, 6]),
+            join_timeout_seconds=120,
+            cache_stopped_nodes=rng.random() < 0.5,
+            **self._maybe(0.3, max_gpus=rng.choice([16, 24, 36])),
+            **self._maybe(0.3, max_usd_per_hour=rng.choice([60, 100])),
+            **self._maybe(0.2, gang_hold_seconds=60),
+            **self._maybe(0.15, gang_scope="zone"),
+            **self._maybe(0.35, return_after_minutes=1),
+            **self._maybe(0.2, defragment=True, pack=False),
+        )
+
+    def _window(self, longest):
+        after = self.random.choice([0, self.random.uniform(0, self.seconds * 0.7)])
+        return {"after_seconds": after, "until_seconds": after + self.random.uniform(20, longest)}
+
+    def _shortage(self):
+        rng = self.random
+        pool = rng.choice(self.pools)
+        match = {"cloud": pool["cloud"], **self._window(self.seconds * 2), **self._maybe(0.4, market="spot")}
+        if rng.random() < 0.25:
+            market = match.setdefault("market", "on-demand")
+            code = "MaxSpotInstanceCountExceeded" if market == "spot" else "VcpuLimitExceeded"
+            return [{**match, "region": pool["region"], "count": rng.randint(0, 4), "error": code}]
+        zones = rng.sample(pool["zones"], rng.choice([1, 2, 3, 3]))
+        return [{**match, "zone": zone, "count": rng.choice([0, 0, 1, 2])} for zone in zones]
+
+    def _fault(self):
+        rng = self.random
+        kind, pool = rng.choice(get_args(FaultKind)), rng.choice(self.pools)
+        fault = {"kind": kind, **self._maybe(0.6, cloud=pool["cloud"], region=pool["region"])}
+        fault |= self._window(rng.choice([60, self.seconds]))
+        if kind not in ("outage", "expired_credentials"):
+            fault |= self._maybe(0.7, times=rng.randint(1, 6))
+        if kind in ("list_lag", "die_pending", "interrupt"):
+            fault["seconds"] = rng.choice([5, 30, 120])
+        return fault
+
+    def _arrival(self, kinds):
+        """Mostly work that can be served."""
+        first, second = self._any_arrival(kinds), self._any_arrival(kinds)
+        return first if self.feasible(first) else second
+
+    def _any_arrival(self, kinds):
+        rng = self.random
+        kind = rng.choice(kinds)
+        gpus = rng.choice([1, *map(gpus_of, self.types), *map(gpus_of, self.types)])
+        zone = rng.choice(rng.choice(self.pools)["zones"]) if rng.random() < 0.2 else None
+        gang = {
+            "strategy": rng.choice(["PACK", "PACK", "SPREAD", "STRICT_SPREAD", "STRICT_PACK"]),
+            "same_zone": rng.random() < 0.4 and HAS_TOPOLOGY,
+        }
+        return Arrival(
+            at=rng.choice([0, rng.uniform(0, self.seconds * 0.8)]),
+            kind=kind,
+            gpus=gpus,
+            count=rng.randint(1, 4),
+            seconds=self.seconds if kind == "replicas" else rng.choice([20, 60, 200]),
+            zone=None if kind in ("train", "request") else zone,
+            **(gang if kind == "gang" else {}),
+        )
