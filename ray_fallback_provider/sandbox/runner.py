@@ -23,6 +23,7 @@ from ray_fallback_provider.colocation.hook import BOOTSTRAP_CONFIG
 from ray_fallback_provider.sandbox import control
 from ray_fallback_provider.sandbox.forwarding import forwarding
 from ray_fallback_provider.sandbox.guardian import FOLDER_VARIABLE
+from ray_fallback_provider.sandbox.slurm.fitting import fit_to_private_slurm
 
 _SHUTDOWN = "sudo shutdown -h now"  # how `ray exec --stop` ends
 _USUAL_PORTS = {6379: "gcs", 8265: "dashboard", 10001: "client", 44217: "autoscaler_metrics"}
@@ -57,6 +58,7 @@ def local_config(config: dict[str, Any]) -> dict[str, Any]:
         auth.pop("ssh_public_key", None)
         if isinstance(auth.get("ssh_private_key"), str):
             auth["ssh_private_key"] = str(_spare_key())
+    fit_to_private_slurm(config)
     return config
 
 
