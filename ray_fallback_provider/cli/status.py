@@ -12,7 +12,6 @@ import click
 from ray_fallback_provider.cli import output, status_sources
 from ray_fallback_provider.cli.status_sources import NoReport
 from ray_fallback_provider.cli.status_view import Status, show
-from ray_fallback_provider.config.loading import load_cluster
 from ray_fallback_provider.launching import runtime
 
 
@@ -55,8 +54,7 @@ def command(
 
 def _source(cluster_file: Path | None, cluster_name: str | None) -> Callable[[], Status]:
     if cluster_file is not None:
-        name = load_cluster(cluster_file)["cluster_name"]
-        return partial(status_sources.from_anywhere, cluster_file, cluster_name or name, bool(cluster_name))
+        return status_sources.FromCluster(cluster_file, cluster_name)
     if cluster_name is not None:
         return partial(status_sources.from_here, cluster_name)
     names = status_sources.local_clusters()

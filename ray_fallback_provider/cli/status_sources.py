@@ -7,9 +7,15 @@ from urllib.parse import unquote
 
 from pydantic import ValidationError
 
+from ray_fallback_provider.backends.base import State
+from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.cli.status_view import Status
+from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.config.loading import load_cluster
+from ray_fallback_provider.config.parsing import parse_provider
 from ray_fallback_provider.launching import runtime
 from ray_fallback_provider.launching.report import REPORT_FILE, Report
+from ray_fallback_provider.launching.survey import home_of
 from ray_fallback_provider.ray_bridge.head_exec import HeadUnreachable, run_on_head
 
 
@@ -38,15 +44,35 @@ def from_here(cluster_name: str) -> Status:
     return Status(_parse(text), runtime.current().clock.now())
 
 
-def from_anywhere(cluster_file: Path, cluster_name: str, renamed: bool) -> Status:
-    with suppress(NoReport):
-        if not (local := from_here(cluster_name)).stale:
-            return local
-    try:
-        output = run_on_head(cluster_file, reading_script(cluster_name), cluster_name if renamed else None)
-    except HeadUnreachable as error:
-        raise NoReport(f"No report from cluster {cluster_name}: {error}.") from None
-    return parse_reading(output, cluster_name)
+class FromCluster:
+    """Call it for the status of the cluster that a file describes."""
+
+    def __init__(self, cluster_file: Path, other_name: str | None) -> None:
+        self._file = cluster_file
+        self._other_name = other_name
+        self._config = load_cluster(cluster_file)
+        self._name = other_name or self._config["cluster_name"]
+        self._has_seen_head = False
+
+    def __call__(self) -> Status:
+        with suppress(NoReport):
+            if not (local := from_here(self._name)).stale:
+                return local
+        try:
+            # `ray exec` bootstraps first, which would make keys and roles for a cluster that was never up.
+            self._has_seen_head = self._has_seen_head or self._head_runs()
+            if not self._has_seen_head:
+                raise NoReport(f"Cluster {self._name} has no running head. `ray up` starts one.")
+            output = run_on_head(self._file, reading_script(self._name), self._other_name)
+        except (HeadUnreachable, CloudError, ConfigError) as error:
+            self._has_seen_head = False
+            raise NoReport(f"No report from cluster {self._name}: {str(error).rstrip('.')}.") from None
+        return parse_reading(output, self._name)
+
+    def _head_runs(self) -> bool:
+        provider, current = parse_provider(self._config["provider"]), runtime.current()
+        backend = current.backend(home_of(self._config, provider), provider, self._name, current.clock)
+        return any(each.is_head and each.state is State.RUNNING for each in backend.list_instances())
 
 
 def reading_script(cluster_name: str) -> str:

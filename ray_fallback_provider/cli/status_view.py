@@ -126,8 +126,10 @@ def _nodes(nodes: Sequence[NodeRow]) -> None:
 
 
 def _events(status: Status) -> None:
-    # Waits are shown above, as they stand now.
-    events = [event for event in status.report.events if event.kind != "waiting"][-_EVENTS_SHOWN:]
+    # Waits and nodes are shown above, as they stand now.
+    events = [event for event in status.report.events if event.kind not in ("waiting", "join")][
+        -_EVENTS_SHOWN:
+    ]
     if events:
         say()
         rows = [(duration(status.now - event.at), event.kind, event.message) for event in events]
