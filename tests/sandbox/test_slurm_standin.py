@@ -13,7 +13,8 @@ import pytest
 from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.sandbox.scenario import Slurm
 from ray_fallback_provider.sandbox.slurm import standin
-from tests.backends.slurm.helpers import Cluster, private_slurm, require_slurm
+from ray_fallback_provider.sandbox.slurm.fitting import fit_to_private_slurm
+from tests.backends.slurm.helpers import Cluster, config_of, private_slurm, require_slurm
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,6 +29,21 @@ def test_missing_packages_are_named(monkeypatch, tmp_path):
 def test_a_name_that_slurm_keeps_for_itself_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"^slurm\.partitions\.default"):
         standin.SlurmStandIn(Slurm(partitions={"default": {}}), tmp_path)
+
+
+def test_a_production_file_is_fitted_to_it():
+    config = config_of({"gres": "gpu:a100:8,scratch:1", "reservation": "ours", "mem": "1G"}, constraint="ib")
+    config["available_node_types"] |= {"bad": {"node_config": {"sbatch": {"gres": 8}}}, "worse": None}
+    fit_to_private_slurm(config)
+    assert config["provider"]["pools"] == [{"name": "pool", "cloud": "slurm"}]
+    assert config["available_node_types"] == {
+        "node": {
+            "node_config": {"sbatch": {"gres": "gpu:8", "mem": "1G"}},
+            "resources": {"accelerator_type:A100": 1},
+        },
+        "bad": {"node_config": {"sbatch": {"gres": 8}}},
+        "worse": None,
+    }
 
 
 def run_and_look(folder):

@@ -35,7 +35,8 @@ from ray_fallback_provider.config.pools import Pool, Site, cloud_of, pools_of
 
 logger = logging.getLogger(__name__)
 
-NOTICE_SECONDS = 300  # before a time limit; a quarter of the limit if that is less
+NOTICE_SECONDS = 300  # before a time limit
+NOTICE_SHARE = 0.25  # of the limit, if that is less
 ROUND_SECONDS = 5
 UNJUDGED_SECONDS = 30
 LEAVE_SECONDS = 20
@@ -212,7 +213,7 @@ class SlurmBackend(Backend):
             if not job or not instance.live or job.waiting or job.seconds_left is None:
                 continue
             deadline = listing.at + job.seconds_left
-            warning = min(NOTICE_SECONDS, (job.limit_seconds or float("inf")) / 4)
+            warning = min(NOTICE_SECONDS, (job.limit_seconds or float("inf")) * NOTICE_SHARE)
             if deadline - self.clock.now() <= warning:
                 why = errors.refusal("TimeLimit", f"job {job.id} is near its time limit")
                 found.append(Notice(instance.id, deadline, why))
@@ -248,7 +249,10 @@ class SlurmBackend(Backend):
         """A submission that timed out can land after its retry. The earlier job of a slot stands."""
         first: dict[tuple[str, int], Job] = {}
         twins = [job for job in listed if first.setdefault((job.token, job.slot), job) is not job]
-        jobs.cancel(job.id for job in twins if not job.ended)
+        try:
+            jobs.cancel(job.id for job in twins if not job.ended)
+        except CloudError as error:
+            logger.warning("Cannot cancel a duplicate job yet: %s", error)
         return list(first.values())
 
     def _with_reasons(self, listed: list[Job], now: float) -> list[Job]:

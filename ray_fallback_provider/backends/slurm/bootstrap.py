@@ -12,7 +12,6 @@ from ray_fallback_provider.backends.slurm.partitions import Host, Partition
 from ray_fallback_provider.backends.slurm.submission import SHARES_HOSTS, pool_flags
 from ray_fallback_provider.config.bootstrapped import OfferingGroup, Place
 from ray_fallback_provider.config.errors import ConfigError, KeyPath, Problem
-from ray_fallback_provider.config.labels import ACCELERATOR_RESOURCE
 from ray_fallback_provider.config.pools import Pool
 
 
@@ -83,7 +82,7 @@ def group_of(
         "CPU": shape.cpus or min(size.cpus for size in sizes),
         "GPU": shape.gpus,
         "memory": (memory_mb or 0) * MEGABYTE,
-        ACCELERATOR_RESOURCE + shape.gpu_type.upper(): int(bool(shape.gpu_type and shape.gpus)),
+        **shape.accelerator,
     }
     # A default that counts by the host would be split among the nodes that share one.
     memory_by_task = sbatch.shape_of(flags).memory_mb is not None or not partition.memory_mb_per_host

@@ -8,6 +8,7 @@ from typing import Any
 
 from ray_fallback_provider.backends.slurm.jobs import parse_duration
 from ray_fallback_provider.config.errors import KeyPath, Problem
+from ray_fallback_provider.config.labels import ACCELERATOR_RESOURCE
 
 Flags = Mapping[str, Any]
 
@@ -44,6 +45,10 @@ class Shape:
     memory_mb: int | None = None
     exclusive: bool = False
     other_gres: bool = False
+
+    @property
+    def accelerator(self) -> dict[str, int]:
+        return {ACCELERATOR_RESOURCE + self.gpu_type.upper(): 1} if self.gpu_type and self.gpus else {}
 
     @property
     def shares_hosts(self) -> bool:

@@ -20,7 +20,8 @@ class Grant:
     @classmethod
     def read(cls, environ: Mapping[str, str], planned: Mapping[str, int]) -> "Grant":
         def number(name: str) -> int:
-            return int(environ[name]) if environ.get(name, "").isdecimal() else 0
+            text = environ.get(name, "").rpartition(":")[2]  # GPUs may come as a100:2
+            return int(text) if text.isdecimal() else 0
 
         cpus = number("SLURM_CPUS_PER_TASK") or number("SLURM_CPUS_ON_NODE") or 1
         gpus = 0

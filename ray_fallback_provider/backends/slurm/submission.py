@@ -35,16 +35,15 @@ def size_flags(flags: Flags, size: int, shares_hosts: bool) -> dict[str, Any]:
         tasks = {"ntasks": size, "cpus-per-task": shape.cpus, "gpus-per-task": gpus, "mem-per-cpu": memory}
         return given({**rest, **tasks})
     sized = {**flags, "nodes": size, "ntasks-per-node": 1, "cpus-per-gpu": None, "cpus-per-task": shape.cpus}
-    if "gpus" in flags:  # it counts by the job
-        sized |= {"gpus": None, "gpus-per-node": gpus}
+    if "gpus" in flags or "gpus-per-task" in flags:
+        sized |= {"gpus": None, "gpus-per-task": None, "gpus-per-node": gpus}
     return given(sized)
 
 
-def arguments(offering: Offering, cluster_name: str, job: jobs.Job) -> list[str]:
-    shares_hosts = offering.place.settings.get(SHARES_HOSTS, False)
+def arguments(job: jobs.Job, sized: Flags, cluster_name: str) -> list[str]:
     flags = {
-        **size_flags(offering.group.node_config["sbatch"], job.size, shares_hosts),
-        "partition": offering.zone,
+        **sized,
+        "partition": job.partition,
         "job-name": jobs.job_name(cluster_name),
         "comment": jobs.comment(job),
         "chdir": job.folder,
@@ -57,18 +56,24 @@ def arguments(offering: Offering, cluster_name: str, job: jobs.Job) -> list[str]
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given(flags).items()]
 
 
-def script(job: jobs.Job, cpus: int | None) -> str:
+def script(job: jobs.Job, sized: Flags) -> str:
     command = [sys.executable, "-m", f"{__package__}.agent"]
     if job.size > 1:
         # Each task may end by itself, and the job ends with the last.
         step = ["srun", f"--ntasks={job.size}", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--mpi=none"]
-        command = [*step, f"--cpus-per-task={cpus}" if cpus else "--cpu-bind=none", *command]
+        shape = shape_of(sized)
+        step.append(f"--cpus-per-task={shape.cpus}" if shape.cpus else "--cpu-bind=none")
+        if "gpus-per-task" in sized:
+            # Left to itself, Slurm 22.05 binds no GPU to a task that names its GPUs' type.
+            step.append(f"--gpu-bind=per_task:{shape.gpus}")
+        command = [*step, *command]
     return f"#!/bin/sh\nexec {shlex.join(command)} {shlex.quote(str(job.folder))}\n"
 
 
 def submit(offering: Offering, cluster_name: str, job: jobs.Job) -> int:
-    cpus = shape_of(offering.group.node_config["sbatch"]).cpus
-    output = commands.run("sbatch", *arguments(offering, cluster_name, job), stdin=script(job, cpus))
+    shares_hosts = offering.place.settings.get(SHARES_HOSTS, False)
+    sized = size_flags(offering.group.node_config["sbatch"], job.size, shares_hosts)
+    output = commands.run("sbatch", *arguments(job, sized, cluster_name), stdin=script(job, sized))
     # Some sites wrap sbatch, and print more than the id.
     found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$", output, re.MULTILINE)
     if not found:

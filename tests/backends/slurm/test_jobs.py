@@ -310,3 +310,13 @@ def test_a_pools_queue_settings_reach_the_job(cluster, slurm):
     offering = cluster.offering("full", {"time": 5}, account="lab", node_config={"sbatch": {"time": 7}})
     cluster.backend.launch(cluster.request(offering))
     assert slurm.run("squeue", "-h", "-tPD", "-o%a %l").split() == ["lab", "7:00"]
+
+
+def test_a_constraint_is_held_against_the_hosts_features(cluster, slurm):
+    slurm.run("scontrol", "update", "NodeName=p0-host2", "AvailableFeatures=ib,new", "ActiveFeatures=ib,new")
+    slurm.run("scontrol", "update", "NodeName=p0-host1", "AvailableFeatures=old", "ActiveFeatures=old")
+    assert cluster.groups("free", {}, constraint="old&ib")[1] == []
+    offering = cluster.offering("free", {"constraint": "old|new", "gres": "gpu:4"}, constraint="ib")
+    assert cluster.backend.has_room(offering, 1) and not cluster.backend.has_room(offering, 2)
+    cluster.backend.launch(cluster.request(offering))
+    assert until(lambda: slurm.run("squeue", "-h", "-pfree", "-o%N").split()) == ["p0-host2"]

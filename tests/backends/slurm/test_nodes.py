@@ -18,8 +18,9 @@ from ray_fallback_provider.backends.base import State
 from ray_fallback_provider.backends.slurm.folder import cluster_folder
 from ray_fallback_provider.backends.slurm.jobs import job_id_of
 from ray_fallback_provider.config import tags
+from ray_fallback_provider.sandbox.slurm import conf
 from ray_fallback_provider.sandbox.slurm.runner import SandboxedRunner
-from tests.backends.slurm.helpers import live_jobs, until
+from tests.backends.slurm.helpers import Cluster, live_jobs, private_slurm, until
 
 pytestmark = pytest.mark.slow
 
@@ -202,3 +203,47 @@ def test_in_a_sandbox_setup_and_file_mounts_are_skipped(cluster, tmp_path, monke
     runner.run_rsync_up(f"{tmp_path}/start", f"{tmp_path}/mount", {"docker_mount_if_possible": True})
     runner.run("touch exec", exit_on_fail=True)
     assert sorted(os.listdir(tmp_path)) == ["exec", "start"]
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("flags", "granted"),
+    [
+        ({"gpus-per-task": 1, "mem-per-gpu": "2G"}, (1, 1, 2)),
+        ({"gpus-per-task": 3, "cpus-per-gpu": 2, "mem-per-gpu": "2G"}, (6, 3, 6)),
+        ({"gpus": 3, "cpus-per-task": 2, "mem-per-cpu": "2G"}, (2, 3, 4)),
+        ({"gpus-per-node": 4, "exclusive": True, "mem": 0}, (128, 4, 2048)),
+        ({"cpus-per-task": 3, "mem": "3G"}, (3, 0, 3)),
+    ],
+)
+def test_every_way_to_ask_is_granted_as_it_was_planned(cluster, flags, granted, count):
+    planned = cluster.offering("free", flags).group.resources
+    node = cluster.start("free", flags, count=count, whole=True)[-1]
+    cpus, gpus, gib = granted
+    assert (
+        advertised(cluster, node, {})
+        == {"GPU": 0, **planned}
+        == {"CPU": cpus, "GPU": gpus, "memory": gib * GIB}
+    )
+
+
+def test_nodes_that_share_a_host_get_their_own_gpus_of_a_named_type(tmp_path, monkeypatch):
+    write_conf = conf.write_conf
+
+    def with_types(folder, *arguments):
+        write_conf(folder, *arguments)
+        for name, old, new in (
+            ("slurm.conf", "=gpu:", "=gpu:a100:"),
+            ("gres.conf", "=gpu ", "=gpu Type=a100 "),
+        ):
+            (folder / name).write_text((folder / name).read_text().replace(old, new))
+
+    monkeypatch.setattr(conf, "write_conf", with_types)
+    with private_slurm({"typed": {"gpus": 5}}, tmp_path):
+        cluster, flags = Cluster(), {"gres": "gpu:a100:2"}
+        assert cluster.offering("typed", flags).resources["accelerator_type:A100"] == 1
+        gang = cluster.start("typed", flags, count=2, whole=True)
+        assert {cluster.output(node, "echo $CUDA_VISIBLE_DEVICES") for node in gang} == {"0,1", "2,3"}
+        assert advertised(cluster, gang[0], {})["GPU"] == 2
+        assert not cluster.backend.has_room(cluster.offering("typed", flags), 1)

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from ray_fallback_provider.backends.base import BootstrapContext
 from ray_fallback_provider.backends.errors import Action, Cause, CloudError
 from ray_fallback_provider.backends.slurm import bootstrap, errors, jobs, lifeline, partitions, submission
+from ray_fallback_provider.backends.slurm.backend import SlurmBackend
 from ray_fallback_provider.backends.slurm.flags import Shape, shape_of
 from ray_fallback_provider.backends.slurm.folder import Folder
 from ray_fallback_provider.backends.slurm.grant import Grant
 from ray_fallback_provider.clock import FakeClock
+from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.config.parsing import parse_provider
 from ray_fallback_provider.config.pools import SLURM_SITE, Pool, pools_of
 from tests.backends.slurm.helpers import Cluster, config_of
@@ -115,9 +118,10 @@ def test_a_gang_is_asked_for_by_the_task_only_where_its_nodes_can_share_a_host()
 def test_the_job_script(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/my env/python")
     job = jobs.Job(0, "gpu", Path("/home/o'neil"), {}, "token", slot=0, size=2)
-    assert submission.script(job, cpus=4) == (
+    assert submission.script(job, {"cpus-per-task": 4, "gpus-per-task": "a100:2"}) == (
         "#!/bin/sh\n"
         "exec srun --ntasks=2 --kill-on-bad-exit=0 --wait=0 --no-kill --mpi=none --cpus-per-task=4 "
+        "--gpu-bind=per_task:2 "
         """'/my env/python' -m ray_fallback_provider.backends.slurm.agent '/home/o'"'"'neil'\n"""
     )
 
@@ -220,3 +224,23 @@ def test_a_worker_ends_by_itself_when_its_head_could_not_say_goodbye(
     assert reason in after(2)
     head.set_ended("head")
     assert worker.reason_to_end(in_use=True) == "its head has ended"
+
+
+def test_cloud_pools_after_slurm_get_an_ssh_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def bootstrapped(*more_pools):
+        config = config_of({})
+        config["provider"]["pools"] += more_pools
+        backend = SlurmBackend(SLURM_SITE, parse_provider(config["provider"]), "c", FakeClock())
+        backend.bootstrap_home(BootstrapContext(config, SLURM_SITE, None, pytest.fail))
+        return config
+
+    aws = {"name": "aws", "region": "eu-west-1"}
+    assert "auth" not in bootstrapped()
+    key = Path(bootstrapped(aws)["auth"]["ssh_private_key"])
+    made = key.read_bytes()
+    assert b"PRIVATE KEY" in made and key.stat().st_mode & 0o777 == 0o600
+    assert Path(bootstrapped(aws)["auth"]["ssh_private_key"]).read_bytes() == made
+    with pytest.raises(ConfigError, match=r"auth\.ssh_private_key: a `KeyName` is set"):
+        bootstrapped({**aws, "node_config": {"KeyName": "mine"}})
