@@ -30,7 +30,8 @@ class Serving:
         self._served: set[str] = set()
         self._failed: dict[object, int] = {}
         self._held: dict[str, list[Placement]] = {}
-        self._tasks = {t.key: Item.of(t, t.bundle, t.count, draft.axes) for t in self._snapshot.tasks}
+        oldest_first = sorted(self._snapshot.tasks, key=lambda tasks: (-tasks.waited, tasks.key))
+        self._tasks = {t.key: Item.of(t, t.bundle, t.count, draft.axes) for t in oldest_first}
         self._tasks_left = Counter({key: item.count for key, item in self._tasks.items()})
         self._floors: dict[str, Floor] = {}
         self._nodes_wanted = dict(self._whole_nodes())
@@ -185,7 +186,7 @@ class Serving:
     def _may_boot(self) -> float:
         """How many more nodes loose tasks may have booting."""
         nodes = [node for node in self._snapshot.nodes if not node.leaving]
-        allowed = self.draft.cluster.upscaling_speed * sum(node.joined for node in nodes)
+        allowed = self.draft.cluster.upscaling_speed * max(1, sum(node.joined for node in nodes))
         booting = sum(not node.joined and self._is_paced(node.load) for node in nodes)
         planned = sum(self._is_paced(load_of(room)) for room in self.draft.bought)
         if math.isinf(self.draft.cluster.upscaling_speed):
