@@ -27,9 +27,9 @@ class Joining:
         self._adopted = {id: self._adopted.get(id, now) for id in booting}
         limit = c.cluster.provider.join_timeout_seconds
         for id, since in self._adopted.items():
-            instance = c.fleet.get(id)
-            if instance and not instance.is_head and now - since > limit:
-                self.give_up(instance, f"it had not joined after {limit:g} s (provider.join_timeout_seconds)")
+            late = c.fleet.get(id)
+            if late and not late.is_head and now - since > limit:
+                self.give_up(late, f"it had not joined after {limit:g} s (provider.join_timeout_seconds)")
 
     def learn_from_deaths(self) -> None:
         for instance in self._c.fleet.take_deaths():

@@ -76,7 +76,7 @@ class FallbackScheduler:
 
 
 def _observe(request: Any) -> Observation:
-    raylets, held, given_up = {}, set(), set()
+    raylets, held, given_up = {}, set[str](), set[str]()
     for instance in request.current_instances:
         id, status, node = instance.cloud_instance_id, instance.im_instance.status, instance.ray_node
         if node is not None and not ray_state.is_dead(node):

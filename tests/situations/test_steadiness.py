@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.situations.support import GPU, SMALL, cluster, node_type
+from ray_fallback_provider.config import labels
+from tests.situations.support import GPU, MEDIUM, SMALL, cluster, node_type
 
 
 def test_new_work_just_after_a_node_has_joined_is_bought_for_at_once(in_memory):
@@ -30,3 +31,35 @@ def test_a_floor_that_a_busy_node_meets_keeps_no_idle_one(in_memory, floor, ends
     sim.run(400)
 
     assert len(sim.workers()) == 1 and jobs[1 - ends].losses == 0
+
+
+WORKER = {"CPU": 1, "GPU": 1}
+
+
+@pytest.mark.parametrize(
+    ("datas", "nodes"),
+    [
+        pytest.param([{"CPU": 4, "GPU": 1, "memory": 8 << 30}] * 3, 3, id="every node and one more"),
+        pytest.param([GPU] * 2, 4, id="GPUs of its own"),
+        pytest.param([], 2, id="nothing"),
+    ],
+)
+def test_what_data_requests_beside_a_running_gang_is_bought_once(in_memory, datas, nodes):
+    sim = in_memory(cluster())
+    gang = sim.ray.gang([WORKER] * 2)
+    assert sim.until(lambda: gang.running, 60)
+
+    sim.ray.request_resources([WORKER] * 2 + datas)
+    sim.run(120)
+
+    assert len(sim.workers()) == nodes
+
+
+def test_the_summed_booking_of_a_strictly_packed_gang_is_never_bought_alone(in_memory):
+    sim = in_memory(cluster({"gpu": MEDIUM}))
+    sim.ray.gang([WORKER] * 4, "STRICT_PACK", selector={labels.MARKET: "spot"})
+    sim.ray.request_resources([{"CPU": 4, "GPU": 4}])
+
+    sim.run(60)
+
+    assert not sim.launch_calls

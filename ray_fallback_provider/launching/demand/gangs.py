@@ -4,10 +4,11 @@ import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ray_fallback_provider.planning.demand import Bundle, Bundles, Gang, Layout, ResourceRequest
+from ray_fallback_provider.planning.snapshot import Node
 
 REMEMBER_SECONDS = 240.0  # longer than the three minutes for which Train's resource request outlives it
 REMAKE_SECONDS = 30.0  # a gang that was withdrawn this lately is expected back
@@ -57,18 +58,24 @@ class GangMemory:
     def layout_of(self, group_id: str) -> Layout | None:
         return next((k.layouts[0] for k in self._known.values() if k.group_id == group_id), None)
 
-    def book(self, request: ResourceRequest, planned: Collection[str]) -> ResourceRequest:
+    def book(
+        self, request: ResourceRequest, planned: Collection[str], nodes: Collection[Node]
+    ) -> ResourceRequest:
         """Give the request's bundles that match a gang to that gang, so that they never count alone."""
         left = Counter(dict(request.bundles))
-        booked = []
-        running: Counter[Bundle] = Counter()
+        booked, running = [], []
         for key, known in sorted(self._known.items(), key=lambda k: (not k[1].pending, not k[1].placed)):
-            taken = _take(left, known.layouts[0].bundles)
+            bundles = known.layouts[0].bundles
+            # The coordinator books a strictly packed gang as one bundle.
+            packed = known.layouts[0].strategy == "STRICT_PACK" and _take(left, ((_summed(bundles), 1),))
+            taken = packed or _take(left, bundles)
             if taken and key in planned:
                 booked.append((key, tuple(sorted(taken.items()))))
-            elif known.placed and not known.pending:
-                running += taken  # its own nodes meet that much of the floor
-        return replace(request, bundles=tuple(sorted((left + running).items())), booked=tuple(booked))
+            elif taken and known.placed and not known.pending:
+                running.append((taken, [node for node in nodes if known.group_id in node.groups]))
+        # A running gang's own nodes meet its part of the floor, unless Data has listed them once more.
+        own = sum((taken for taken, hosts in running if not _lists_whole(+left, hosts)), Counter[Bundle]())
+        return replace(request, bundles=tuple(sorted((left + own).items())), booked=tuple(booked))
 
     def _admit(self, gang: Gang, group_id: str, now: float) -> None:
         for key, known in self._known.items():
@@ -94,6 +101,27 @@ def _take(left: Counter[Bundle], bundles: Bundles) -> Counter[Bundle]:
                 taken[shape] += n
                 count -= n
     return +taken
+
+
+def _summed(bundles: Bundles) -> Bundle:
+    total: dict[str, float] = {}
+    for bundle, count in bundles:
+        for name, amount in bundle.resources:
+            total[name] = total.get(name, 0) + amount * count
+    return Bundle.of(total)
+
+
+def _lists_whole(requested: Counter[Bundle], nodes: Iterable[Node]) -> bool:
+    """Data's V2 autoscaler requests each node that exists by its CPUs, GPUs and rounded memory."""
+    listed: Counter[tuple[int, int]] = Counter()
+    for bundle, count in requested.items():
+        if "memory" in (resources := dict(bundle.resources)):
+            listed[_size(resources)] += count
+    return not Counter(_size(node.total) for node in nodes) - listed
+
+
+def _size(resources: Mapping[str, float]) -> tuple[int, int]:
+    return int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
 
 
 def _rounded(bundle: Bundle) -> dict[str, int]:

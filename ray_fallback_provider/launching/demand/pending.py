@@ -37,13 +37,16 @@ class Pending:
 
     def observe(self) -> None:
         c, seen = self._c, self._c.seen
-        placed = {group for raylet in seen.raylets.values() for group in raylet.node.groups}
+        nodes = [raylet.node for raylet in seen.raylets.values()]
+        placed = {group for node in nodes for group in node.groups}
         gangs = self.memory.observe(seen.gangs, placed, c.clock.now())
         self._paused = self._gang_lag.paused(gangs, seen.raylets)
         self.gangs = {gang.key: gang for gang in gangs if gang.key not in self._paused}
         booting = any(instance.id not in seen.raylets for instance in c.fleet.live())
         self.tasks = {t.key: t for t in self._task_lag.discount(seen.tasks, seen.raylets.values(), booting)}
-        self._requests = self._request_lag.hold([self.memory.book(r, self.gangs) for r in seen.requests])
+        self._requests = self._request_lag.hold(
+            [self.memory.book(r, self.gangs, nodes) for r in seen.requests]
+        )
         self._last_hosts = {key: ids for key, ids in self._last_hosts.items() if self.wanted(key)}
         self._stuck.keep_only({*self.tasks, *self._last_hosts, *self.gangs})
 

@@ -107,7 +107,7 @@ class Fragments:
             ),
             key=lambda node: (*(raylets[node.id].used.get(name, 0) for name in ("GPU", "CPU")), node.id),
         )
-        found = []
+        found: list[tuple[bool, int, Raylet]] = []
         for node in candidates[:MOST_CANDIDATES]:
             raylet, others = raylets[node.id], [other for other in running if other.id != node.id]
             work = self._work.on(raylet)
