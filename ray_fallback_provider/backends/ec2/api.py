@@ -13,7 +13,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
-from ray_fallback_provider.backends.ec2.errors import classify, is_passing
+from ray_fallback_provider.backends.ec2.errors import classify, is_denied, is_passing
 from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.backends.pacing import Bucket
 from ray_fallback_provider.clock import Clock
@@ -113,13 +113,12 @@ class Api:
         """Say once that a feature needs a permission that we lack."""
         if feature not in self._told:
             self._told.add(feature)
-            logger.warning(
-                "%s in %s: %s is not allowed (%s). Grant it and run `ray up` again to change that.",
-                feature,
-                self.region,
-                action,
-                error.refusal.code,
+            why = (
+                f"{action} is not allowed"
+                if is_denied(error)
+                else f"{action} failed with {error.refusal.code}"
             )
+            logger.warning("%s in %s: %s.", feature, self.region, why)
 
     def is_off(self, feature: str) -> bool:
         return feature in self._told

@@ -7,7 +7,7 @@ from ray_fallback_provider.backends.base import BootstrapContext
 from ray_fallback_provider.backends.ec2 import images, keys, node_config, stock
 from ray_fallback_provider.backends.ec2.api import Api, Json
 from ray_fallback_provider.backends.ec2.layout import Layout
-from ray_fallback_provider.backends.ec2.network import Network, admits_range, overlap
+from ray_fallback_provider.backends.ec2.network import Network, admits_groups, admits_range, overlap
 from ray_fallback_provider.backends.ec2.node_config import Draft, named_groups
 from ray_fallback_provider.backends.ec2.prices import Prices
 from ray_fallback_provider.backends.ec2.requests import PLACEMENT_GROUP
@@ -16,7 +16,7 @@ from ray_fallback_provider.backends.ec2.survey import Finding, Survey
 from ray_fallback_provider.config.bootstrapped import OfferingGroup, Place
 from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.config.models import ProviderConfig
-from ray_fallback_provider.config.pools import Pool, Site, default_pool
+from ray_fallback_provider.config.pools import Pool, Site, cloud_of, default_pool
 
 
 class Bootstrapper:
@@ -55,10 +55,21 @@ class Bootstrapper:
             self._network.subnets(subnets, layout.zones(self._site), path)
         witness = self._network.group_named("default", vpc) if vpc else None
         zones = default.zones if default.site == self._site else ()
+        had_key = "ssh_private_key" in self.context.config["auth"]
         chosen = stock.bootstrap_head(self.context, self._provider, zones, witness and witness["GroupId"])
         self._rays_choices = chosen - ({"SecurityGroupIds"} if named_groups(head) else set())
         if images.wants_default(head):
             self._default_image = layout.node_config(head_type)["ImageId"]
+        if not had_key:
+            self._share_key(layout.node_config(head_type)["KeyName"])
+
+    def _share_key(self, key_name: str) -> None:
+        """The key that Ray has made is the only one that the head will hold, so it replaces any other."""
+        for name, node_type in self.context.config["available_node_types"].items():
+            if cloud_of(node_type["node_config"]) == "aws":
+                node_type["node_config"] = {**node_type["node_config"], "KeyName": key_name}
+                if self._layout.origin(name, self._site) != self._site:
+                    del node_type["node_config"]["KeyName"]
 
     def _require_key_name(self, head: Draft) -> None:
         if "ssh_private_key" in self.context.config["auth"] and not head.config.keys() & {
@@ -98,7 +109,7 @@ class Bootstrapper:
             config["ImageId"] = self._image(finding)
         if (self._provider.cloudwatch or {}).get("agent"):
             images.mark_cloudwatch_agent(self._api, config)
-        config.setdefault("SubnetIds", list(dict.fromkeys(place.subnet for place in finding.places)))
+        _list_network_as_ray_does(finding)
         node_config.settle_template(self._api, one)
         self._warn_of_surprises(finding)
         group = finding.as_group(one.name == self._layout.head_type)
@@ -192,10 +203,12 @@ class Bootstrapper:
 
     def _warn_of_route(self, finding: Finding) -> None:
         vpc, groups, ranges = self._head
-        if vpc in (None, finding.vpc):
+        own_groups = named_groups(finding.draft.config)
+        if vpc is None or (vpc == finding.vpc and admits_groups(groups, own_groups)):
             return
         own, name = self._network.cidrs(finding.vpc), finding.draft.pool.name
-        if overlap(own, ranges):
+        source = own_groups[0] if vpc == finding.vpc else own[0]
+        if vpc != finding.vpc and overlap(own, ranges):
             self._warn(
                 f"The pool `{name}` uses {finding.vpc}, whose addresses ({', '.join(own)}) overlap the "
                 "head's. No route can join them: name subnets of a VPC with other addresses."
@@ -203,5 +216,16 @@ class Bootstrapper:
         elif not admits_range(groups, own[0]):
             self._warn(
                 f"Nodes of the pool `{name}` may be unable to join: the head's security group "
-                f"{groups[0]['GroupId']} does not admit {own[0]}. Allow all traffic from that range."
+                f"{groups[0]['GroupId']} does not admit {source}. Allow all traffic from there."
             )
+
+
+def _list_network_as_ray_does(finding: Finding) -> None:
+    """No request uses these lists. They give Ray's own launch hash, so that the nodes it stopped are reused."""
+    config, subnets = finding.draft.config, finding.subnets
+    if not finding.draft.pool.zones:
+        subnets = sorted(subnets, key=lambda subnet: subnet["AvailabilityZone"], reverse=True)
+    interfaces = config.get("NetworkInterfaces") or []
+    inside = [one["SubnetId"] for one in interfaces if "SubnetId" in one]
+    config.setdefault("SubnetIds", inside or [subnet["SubnetId"] for subnet in subnets])
+    config.setdefault("SecurityGroupIds", [group for one in interfaces for group in one.get("Groups", [])])

@@ -144,20 +144,27 @@ class Check:
         if code is None or finding.market == "reserved" or self._api.is_off(_QUOTAS):
             return
         try:
-            reply = self._api.call(
-                "get_service_quota", self._api.client("service-quotas"), ServiceCode="ec2", QuotaCode=code
-            )
+            limit = self._quota_value(code)
         except CloudError as error:
             self._api.turn_off(_QUOTAS, "servicequotas:GetServiceQuota", error)
             return
         nodes = max(1, self._layout.config["available_node_types"][finding.draft.name].get("min_workers", 0))
-        limit, each = reply["Quota"]["Value"], finding.facts["VCpuInfo"]["DefaultVCpus"]
+        each = finding.facts["VCpuInfo"]["DefaultVCpus"]
         if limit < each or (limit < nodes * each and len(self._layout.provider.pools or ()) < 2):
             message = (
                 f"the {finding.market} quota for {group} instances in {self._api.region} is {limit:g} vCPUs, "
                 f"and {nodes} {instance_type} need{'s' if nodes == 1 else ''} {nodes * each}"
             )
             yield Problem(self._pool.path, message, f"Ask for more of {code} in Service Quotas.")
+
+    def _quota_value(self, code: str) -> float:
+        client, which = self._api.client("service-quotas"), {"ServiceCode": "ec2", "QuotaCode": code}
+        try:
+            return self._api.call("get_service_quota", client, **which)["Quota"]["Value"]
+        except CloudError as error:
+            if error.refusal.code != "NoSuchResourceException":  # the account has never had it changed
+                raise
+            return self._api.call("get_aws_default_service_quota", client, **which)["Quota"]["Value"]
 
     def _price(self, finding: Finding) -> Iterator[Problem]:
         provider, name = self._layout.provider, finding.draft.config["InstanceType"]

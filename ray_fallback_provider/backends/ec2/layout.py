@@ -1,6 +1,7 @@
 """What a cluster file says about where its node types run, read for one region."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from ray_fallback_provider.backends.ec2.node_config import (
     read_template,
     subnet_key,
 )
-from ray_fallback_provider.config.errors import KeyPath
+from ray_fallback_provider.config.errors import ConfigError, KeyPath
 from ray_fallback_provider.config.models import ProviderConfig
 from ray_fallback_provider.config.pools import Pool, Site, cloud_of, default_pool, pools_of
 
@@ -62,27 +63,38 @@ class Layout:
         return next(iter(sites), otherwise)
 
     def home_vpc(self, api: Api, network: Network) -> str | None:
-        """The VPC that the file's own subnets and groups are in, found in the order of Ray's bootstrap."""
-        assert self.home
-        head, *others = self._home_configs(api, self.home)
-        workers = [entry for entry in others if entry[0][0] == "available_node_types"]
-        pools = [entry for entry in others if entry not in workers]
-        for entries in ([head], workers, pools):
-            for path, config in entries:
-                if groups := named_groups(config):
-                    return network.groups(groups, (*path, "SecurityGroupIds"))[0]["VpcId"]
-            for path, config in reversed(entries):
-                if subnets := named_subnets(config):
-                    zones = self.zones(self.home) if entries is not pools else self.pools(self.home)[0].zones
-                    return network.subnets(subnets, zones, (*path, subnet_key(config)))[0]["VpcId"]
+        """The VPC that the file's own subnets and groups are in, found in the order of Ray's bootstrap.
+
+        A mistake in a worker or a pool is left for that pool to report, since `ray down` must work.
+        """
+        home = self.home
+        assert home
+        if vpc := _vpc_of([self._expanded(api, self.head_type)], network, self.zones(home)):
+            return vpc
+        names = [name for name in self.config["available_node_types"] if self.origin(name, home) == home]
+        with suppress(ConfigError):
+            workers = [self._expanded(api, name) for name in names]
+            if vpc := _vpc_of(workers, network, self.zones(home)):
+                return vpc
+        with suppress(ConfigError):
+            for pool in self.pools(home)[:1]:
+                return _vpc_of([((*pool.path, "node_config"), dict(pool.node_config))], network, pool.zones)
         return None
 
-    def _home_configs(self, api: Api, home: Site) -> Iterator[tuple[KeyPath, Json]]:
-        for name in dict.fromkeys([self.head_type, *self.config["available_node_types"]]):
-            own, path = self.node_config(name), ("available_node_types", name, "node_config")
-            if cloud_of(own) == "aws" and self.origin(name, home) == home:
-                reference = own.get("LaunchTemplate")
-                template = read_template(api, reference, (*path, "LaunchTemplate")) if reference else {}
-                yield path, {**template, **own}
-        for pool in self.pools(home)[:1]:
-            yield (*pool.path, "node_config"), dict(pool.node_config)
+    def _expanded(self, api: Api, name: str) -> tuple[KeyPath, Json]:
+        own, path = self.node_config(name), ("available_node_types", name, "node_config")
+        reference = own.get("LaunchTemplate")
+        return path, {
+            **(read_template(api, reference, (*path, "LaunchTemplate")) if reference else {}),
+            **own,
+        }
+
+
+def _vpc_of(configs: Sequence[tuple[KeyPath, Json]], network: Network, zones: Sequence[str]) -> str | None:
+    for path, config in configs:
+        if groups := named_groups(config):
+            return network.groups(groups, (*path, "SecurityGroupIds"))[0]["VpcId"]
+    for path, config in reversed(configs):
+        if subnets := named_subnets(config):
+            return network.subnets(subnets, zones, (*path, subnet_key(config)))[0]["VpcId"]
+    return None

@@ -59,8 +59,8 @@ class Network:
             and not subnet.get("Ipv6Native")
             and vpc in (None, subnet["VpcId"])
         ]
-        usable.sort(key=lambda subnet: (not subnet.get("DefaultForAz"), subnet["VpcId"], subnet["SubnetId"]))
-        return [subnet for subnet in usable if subnet["VpcId"] == usable[0]["VpcId"]]
+        first = min(((not subnet.get("DefaultForAz"), subnet["VpcId"]) for subnet in usable), default=None)
+        return [subnet for subnet in usable if first and subnet["VpcId"] == first[1]]
 
     def groups(self, ids: Sequence[str], path: KeyPath) -> list[Json]:
         found = self._ask("describe_security_groups", "SecurityGroups", where("group-id", *ids))
@@ -160,6 +160,14 @@ def admits_itself(group: Json, direction: str) -> bool:
         for rule in group.get(direction, [])
         for pair in rule.get("UserIdGroupPairs", [])
     )
+
+
+def admits_groups(groups: Sequence[Json], others: Sequence[str]) -> bool:
+    """A group that both have is trusted to admit its own members."""
+    pairs = (
+        p for group in groups for r in group.get("IpPermissions", []) for p in r.get("UserIdGroupPairs", [])
+    )
+    return any(entry.get("GroupId") in others for entry in (*groups, *pairs))
 
 
 def overlap(ours: Sequence[str], theirs: Sequence[str]) -> bool:

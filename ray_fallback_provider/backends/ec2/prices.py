@@ -33,6 +33,8 @@ class Prices:
         """Ask for all at once. A source that fails or is slow is not asked again."""
         outcomes: dict[tuple[str, str], str | None] = {}
         threads = []
+        if on_demand := set(on_demand):
+            self._api.client("pricing", _PRICE_LIST_REGION)  # our own work is no part of the wait
         for action, fetch, names in (
             ("pricing:GetProducts", self._fetch_on_demand, on_demand),
             ("ec2:DescribeSpotPriceHistory", self._fetch_spot, spot),

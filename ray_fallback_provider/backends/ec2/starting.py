@@ -13,6 +13,8 @@ from ray_fallback_provider.backends.errors import Action, CloudError, Refusal
 from ray_fallback_provider.backends.pacing import Bucket
 from ray_fallback_provider.config import tags
 
+STOPPING_PATIENCE_SECONDS = 90.0
+
 
 class Starter:
     def __init__(self, api: Api, inventory: Inventory) -> None:
@@ -22,6 +24,7 @@ class Starter:
         # so that neither a refusal nor a reply is held up.
         self._instances = Bucket(1000, 2, api.clock)
         self._unpaid = 0
+        self._stopping_since: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def launch(self, request: LaunchRequest) -> list[Instance]:
@@ -69,8 +72,16 @@ class Starter:
             if record.instance.live and record.instance.tags.get(tags.CLAIM) != request.tags.get(tags.CLAIM):
                 raise CloudError(Refusal(TOKEN_SPENT, "InstanceInUse", f"{one} has been started by another"))
             if record.stopping:
-                raise CloudError(Refusal(THROTTLED, "IncorrectInstanceState", f"{one} is still stopping"))
+                verdict = THROTTLED if self._worth_waiting(record) else TOKEN_SPENT
+                raise CloudError(Refusal(verdict, "IncorrectInstanceState", f"{one} is still stopping"))
+        for one in request.restart:
+            self._stopping_since.pop(one, None)
         return [found[one] for one in request.restart]
+
+    def _worth_waiting(self, record: Record) -> bool:
+        """A large instance can take many minutes to stop, and a new worker would be up by then."""
+        since = self._stopping_since.setdefault(record.instance.id, record.seen_at)
+        return record.instance.is_head or record.seen_at - since < STOPPING_PATIENCE_SECONDS
 
     def _retarget(self, stopped: list[Record], reservation: str) -> None:
         for record in stopped:

@@ -13,7 +13,6 @@ from ray_fallback_provider.backends.ec2.api import Json
 from ray_fallback_provider.backends.ec2.errors import classify
 from ray_fallback_provider.backends.ec2.node_config import named_groups, subnet_key
 from ray_fallback_provider.config.models import ProviderConfig
-from ray_fallback_provider.config.pools import cloud_of
 
 _STOCK_KEYS = {"use_internal_ips", "security_group", "key_pair", "aws_credentials", "cloudwatch"}
 _NETWORK_KEYS = ("SubnetIds", "SecurityGroupIds")
@@ -38,14 +37,10 @@ def bootstrap_head(
     section = {"region": context.home.region, **provider.model_dump(include=_STOCK_KEYS, exclude_none=True)}
     if zones:
         section["availability_zone"] = ",".join(zones)
-    had_key = "ssh_private_key" in config["auth"]
     result = _run(context, section, config["auth"], node_types)
     head = {**result["available_node_types"][head_type]["node_config"], **held_back}
     config["available_node_types"][head_type]["node_config"] = head
     config["auth"], config["head_node"] = result["auth"], result["head_node"]
-    for node_type in () if had_key else config["available_node_types"].values():
-        if cloud_of(node_type["node_config"]) == "aws":
-            node_type["node_config"] = {**node_type["node_config"], "KeyName": head["KeyName"]}
     return {key for key in _NETWORK_KEYS if key not in written}
 
 

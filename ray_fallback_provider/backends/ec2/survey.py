@@ -26,8 +26,12 @@ class Finding:
     draft: Draft
     market: Market
     places: list[Place]
-    vpc: str
+    subnets: list[Json]  # also those where the type is not sold
     facts: Json
+
+    @property
+    def vpc(self) -> str:
+        return self.subnets[0]["VpcId"]
 
     def as_group(self, is_head: bool) -> OfferingGroup:
         config, pool = self.draft.config, self.draft.pool
@@ -97,7 +101,7 @@ class Survey:
         foreign_image = foreign_image and "LaunchTemplate" not in one.pool.node_config
         if foreign_image and not images.wants_default(config) and not images.is_alias(config["ImageId"]):
             config["ImageId"] = images.counterpart(self.api, one)
-        return Finding(one, market, places, subnets[0]["VpcId"], facts)
+        return Finding(one, market, places, subnets, facts)
 
     def _market(self, one: Draft) -> Market:
         own = node_config.own_market(one.config)

@@ -9,6 +9,7 @@ from typing import Any
 
 from moto.ec2.models import ec2_backends
 from moto.ec2.models.availability_zones_and_regions import Zone
+from moto.ec2.models.security_groups import SecurityGroup
 from moto.ec2.models.subnets import Subnet
 from moto.iam.models import iam_backends
 
@@ -108,10 +109,10 @@ class Account:
         backend = self._regions[region]
         for group_id in () if self.settings.strict else ids:
             if not any(self.group(other, group_id) for other in self._regions):
-                group = backend.create_security_group(f"named-{group_id}", "Named by a cluster file")
-                groups = backend.groups[group.vpc_id]
-                groups[group_id] = groups.pop(group.id)
-                group.id = group_id
+                vpc = backend.default_vpc.id
+                backend.groups[vpc][group_id] = SecurityGroup(
+                    backend, group_id, f"named-{group_id}", "-", vpc
+                )
 
     def name_template(self, region: str, params: Params) -> None:
         """The new template is empty, but for an instance type: nothing tells us what the real one holds."""

@@ -118,7 +118,10 @@ class Fleet:
             and {"CapacityReservationTarget": {"CapacityReservationId": machine.reservation}},
             "SubnetId": order and order.subnet,
             "SecurityGroups": order and [{"GroupId": group} for group in order.groups],
-            "NetworkInterfaces": params.get("NetworkInterfaces"),
+            "NetworkInterfaces": [
+                {"SubnetId": one.get("SubnetId"), "InterfaceType": one.get("InterfaceType", "interface")}
+                for one in params.get("NetworkInterfaces", [])
+            ],
             "IamInstanceProfile": _profile(self._account.id, params.get("IamInstanceProfile")),
             "Tags": [{"Key": "Name" if k == tags.NAME else k, "Value": v} for k, v in machine.tags.items()],
             **{key: params.get(key) for key in ("ImageId", "KeyName", "ClientToken")},
