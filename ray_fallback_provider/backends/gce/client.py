@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import requests
 from google.api_core.exceptions import GoogleAPICallError
 from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError
@@ -27,6 +26,7 @@ ENDPOINT_VARIABLE = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE"  # gcloud's own
 CALL_SECONDS = 30.0
 OPERATION_SECONDS = 240.0
 _THREADS = 8  # fewer than the connections that a client keeps
+_FAILURES = (GoogleAPICallError, GoogleAuthError, OSError, json_format.ParseError, UnicodeError)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -139,8 +139,11 @@ class Client:
 def _classified() -> Iterator[None]:
     try:
         yield
-    except (GoogleAPICallError, GoogleAuthError, requests.RequestException, json_format.ParseError) as error:
+    except _FAILURES as error:
         raise CloudError(errors.of_exception(error)) from None
+    except ValueError:  # from building the URL; its text would quote the whole request
+        said = "the name of a project, zone or other resource is empty or malformed"
+        raise errors.error(errors.BAD_CONFIG, "MalformedName", said) from None
 
 
 def is_done(operation: Any) -> bool:

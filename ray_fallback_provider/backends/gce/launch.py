@@ -147,6 +147,9 @@ class Launch:
         vms = list(filter(None, map(self._fleet.vm, self._request.restart)))
 
         def start(vm: Vm) -> Any:
+            for now in self._fleet.look_up([vm]):
+                if now.live and now.tags.get(tags.CLAIM) != self._request.token:
+                    raise errors.error(errors.SPENT, "AlreadyStarted", f"somebody else has started {vm.name}")
             # Tagged first, so that a VM that runs is always found by its token.
             self._fleet.set_tags(vm, self._request.tags)
             request_id = names.request_id(self._key, vm.name)

@@ -40,6 +40,7 @@ def test_spot_uses_the_standard_quota_until_it_has_its_own(gce):
     [
         (cluster({"machineType": "a2-highgpu-9g"}), "no zone of pool default sells a2-highgpu-9g"),
         (cluster(A100, market="reserved", reservation_ids=["gone"]), "has a reservation gone"),
+        (cluster({"sourceInstanceTemplate": "global/instanceTemplates/"}), "empty or malformed"),
         (cluster(gcp_credentials={"type": "service_account", "credentials": "{}"}), "account's key"),
     ],
 )

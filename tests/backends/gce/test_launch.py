@@ -194,3 +194,11 @@ def test_a_vm_that_is_lost_during_its_launch_rests_its_offering(gce, kind, cause
     gce.play(faults=[{"kind": kind, "seconds": 0}])
     verdict = refusal_of(gce.launch).verdict
     assert (verdict.action, verdict.scope, verdict.cause) == (Action.MOVE_ON, Scope.OFFERING, cause)
+
+
+def test_a_stopped_node_that_another_claim_has_started_stays_that_claims(gce):
+    gce.bootstrap(cluster(cache_stopped_nodes=True))
+    gce.backend.release(nodes := gce.launch())
+    started = gce.launch(restart=ids(nodes))
+    assert refusal_of(gce.launch, restart=ids(nodes)).verdict.action is Action.NEW_TOKEN
+    assert gce.backend.list_instances() == started
