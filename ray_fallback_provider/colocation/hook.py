@@ -60,7 +60,9 @@ def turn_to_start() -> Iterator[None]:
     """Few nodes of a host start at once, since Ray gives up on a daemon that takes 30 s to come up."""
     import time
 
-    turns = TURN_PORTS[: max(2, (os.cpu_count() or 1) // 8)]
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    turns = TURN_PORTS[: max(2, min(cores // 8, allowed))]
     deadline = time.monotonic() + LONGEST_WAIT_FOR_TURN_S
     while not (turn := next(filter(None, map(lease, turns)), None)) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -208,7 +210,8 @@ def _load_hidden_sitecustomize(here: str) -> None:
     import importlib.machinery
     import importlib.util
 
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [p for p in sys.path if p != here])
+    later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", later)
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
@@ -225,6 +228,9 @@ def _install() -> None:
             os.execv(shim[0], [*shim, sys.executable, *arguments])
         if program.endswith(DAEMONS):
             os.environ["OMP_NUM_THREADS"] = "1"
+        if program.endswith("ray/dashboard/agent.py"):
+            # `ray.init` has no argument for this port. The agent reports the one that it gets.
+            sys.argv[1:] = ["--listen-port=0" if a.startswith("--listen-port=") else a for a in arguments]
         if program.endswith("ray/dashboard/dashboard.py"):
             _keep_dashboard_off_metadata(temp)
         sys.meta_path.insert(0, _AfterImport("ray", lambda ray: make_private(ray, temp)))

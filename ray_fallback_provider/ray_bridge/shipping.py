@@ -124,16 +124,16 @@ def prepare_for_head(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, "auth": auth, "provider": provider, "setup_commands": []}
 
 
-def build_wheel(package: Path = PACKAGE) -> bytes:
+def build_wheel() -> bytes:
     """The package's files as they are now, with its installed metadata. Equal files give equal bytes."""
     distribution = _distribution()
-    info = f"{package.name}-{distribution.version}.dist-info"
+    info = f"{PACKAGE.name}-{distribution.version}.dist-info"
     files = {
-        f"{package.name}/{path.relative_to(package).as_posix()}": path.read_bytes()
-        for path in sorted(package.rglob("*"))
-        if path.is_file() and _is_source(path.relative_to(package))
+        f"{PACKAGE.name}/{path.relative_to(PACKAGE).as_posix()}": path.read_bytes()
+        for path in sorted(PACKAGE.rglob("*"))
+        if path.is_file() and _is_source(path.relative_to(PACKAGE))
     }
-    files[f"{package.name}/{SHIPPED}"] = b""
+    files[f"{PACKAGE.name}/{SHIPPED}"] = b""
     fields = [("Metadata-Version", "2.1"), ("Name", DISTRIBUTION), ("Version", distribution.version)]
     fields += [("Requires-Dist", line) for line in _requirements("")]
     scripts = "".join(

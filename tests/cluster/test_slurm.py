@@ -1,0 +1,86 @@
+"""The example files, on a real Slurm with real raylets."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ray_fallback_provider.config import labels
+from tests.backends.slurm.helpers import live_jobs, require_slurm
+from tests.cluster.harness import wait_until
+
+pytestmark = pytest.mark.cluster
+
+GIB = 1 << 30
+ON_A_GPU = """
+import os
+
+@ray.remote(num_gpus=1)
+def where():
+    return ray.get_runtime_context().get_node_id(), os.environ.get("SLURM_JOB_PARTITION")
+
+node_id, partition = ray.get(where.remote())
+nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+result({"partition": partition, "worker": nodes.pop(node_id), "others": list(nodes.values())})
+"""
+
+
+def example(name):
+    config = yaml.safe_load((Path(__file__).parents[2] / "cluster_configs" / name).read_text())
+    for pool in config["provider"]["pools"]:
+        if pool["cloud"] == "slurm":
+            pool["wait_seconds"] = 2
+    return config
+
+
+def sizes(node):
+    return [node["Resources"].get(name, 0) for name in ("CPU", "GPU", "memory")]
+
+
+def test_with_the_first_partition_busy_a_gpu_job_runs_in_the_second(sandbox):
+    require_slurm()
+    partitions = {"fast": {"gpus": 8, "busy": True}, "slow": {"nodes": 2, "gpus": 8}}
+    cluster = sandbox({"slurm": {"partitions": partitions}}, clouds=())
+    slurm = cluster.sandbox.stand_ins["slurm"]
+    cluster.up(example("slurm.yaml"))
+
+    script = cluster.folder / "train.py"
+    script.write_text(
+        f"import json, ray\nray.init()\ndef result(v): print('FOUND', json.dumps(v))\n{ON_A_GPU}"
+    )
+    found = yaml.safe_load(re.search("FOUND (.*)", cluster.run("ray", "submit", cluster.file, script))[1])
+
+    worker, (head,) = found["worker"], found["others"]
+    assert found["partition"] == "slow"
+    assert (sizes(worker), sizes(head)) == ([8, 1, 60 * GIB], [4, 0, 16 * GIB])
+    place = {labels.POOL: "shared", labels.PARTITION: "slow", labels.ZONE: "slow", labels.CLOUD: "slurm"}
+    assert place.items() <= worker["Labels"].items() and place.items() <= head["Labels"].items()
+    wait_until(lambda: list(live_jobs(slurm).values()) == ["slow", "slow"], "the first partition to be left")
+    assert [name for name in os.listdir(Path.home()) if name.startswith("ray_bootstrap")] == []
+
+    cluster.down()
+    assert live_jobs(slurm) == {}
+    wait_until(lambda: not list(Path.home().glob(".ray-fallback/slurm/*/*/*/")), "the nodes' files to go")
+
+
+def test_with_every_partition_busy_the_job_runs_on_ec2(sandbox):
+    require_slurm()
+    partitions = {"login": {}, "fast": {"gpus": 8, "busy": True}, "slow": {"gpus": 8, "busy": True}}
+    cluster = sandbox({"slurm": {"partitions": partitions}})
+    slurm = cluster.sandbox.stand_ins["slurm"]
+    config = example("slurm-then-aws.yaml")
+    config["provider"]["pools"].insert(0, {"name": "head", "cloud": "slurm", "partition": "login"})
+    cluster.up(config)
+
+    found = cluster.job(ON_A_GPU)
+
+    (machine,) = cluster.workers
+    assert found["partition"] is None
+    place = {labels.POOL: "aws", labels.CLOUD: "aws", labels.ZONE: machine.where.zone}
+    assert place.items() <= found["worker"]["Labels"].items()
+    wait_until(lambda: list(live_jobs(slurm).values()) == ["login"], "the queues to be left")
+
+    cluster.down()
+    assert live_jobs(slurm) == {} and cluster.ledger.live() == []
