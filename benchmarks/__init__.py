@@ -1,0 +1,1 @@
+"""This provider beside stock Ray. `python -m benchmarks` runs them; docs/benchmarks.md has the method."""

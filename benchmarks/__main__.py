@@ -1,0 +1,36 @@
+"""Runs the benchmarks, and prints each as a Markdown table. Exits with 1 if a target is missed."""
+
+import argparse
+import logging
+import sys
+
+from benchmarks import capacity, packing, speed
+
+PARTS = ("packing", "speed", "scale", "capacity")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--seed", type=int, default=0, help="of the random demand")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    runs = {
+        "packing": lambda: packing.main(options.seed),
+        "speed": lambda: speed.beside_ray(options.seed),
+        "scale": lambda: speed.at_scale(options.seed),
+        "capacity": capacity.main,
+    }
+    missed = []
+    for part in options.parts or PARTS:
+        print(f"\n## {part}\n", flush=True)
+        missed += runs[part]() or ()
+    for target in missed:
+        print(f"Missed: {target}", file=sys.stderr)
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
