@@ -14,7 +14,9 @@ class TaskLag:
     """For a round or so after a node joins, work that it has taken is still listed as pending."""
 
     def __init__(self) -> None:
+        # For each round: what was truly pending, and the raylets that ran.
         self._rounds: deque[tuple[Mapping[str, int], set[str]]] = deque(maxlen=LAG_ROUNDS)
+        self._listed: Mapping[str, int] = {}  # what Ray listed in the last round
 
     def discount(self, tasks: Sequence[Tasks], raylets: Iterable[Raylet], booting: bool) -> list[Tasks]:
         raylets = [raylet for raylet in raylets if not raylet.node.is_head]
@@ -22,17 +24,19 @@ class TaskLag:
         if not self._rounds:
             # We have just started. If nodes are booting, the others may have joined a moment ago.
             self._rounds.append((counts, set()) if booting else ({}, ids))
+            self._listed = self._rounds[0][0]
         old = self._rounds[0][1]
         fresh = [(raylet.node.labels, raylet.used) for raylet in raylets if raylet.id not in old]
         steady = []
         for t in tasks:
             before = max(earlier.get(t.key, 0) for earlier, _ in self._rounds)
             placed = _take(t.bundle, before, fresh)
-            stale = min(placed, self._rounds[-1][0].get(t.key, 0))
+            stale = min(placed, self._listed.get(t.key, 0))
             # Where the count has already fallen by what was placed, Ray is up to date.
             if count := max(t.count - stale, min(t.count, before - placed)):
                 steady.append(replace(t, count=count))
-        self._rounds.append((counts, ids))
+        self._rounds.append(({t.key: t.count for t in steady}, ids))
+        self._listed = counts
         return steady
 
 
