@@ -37,11 +37,14 @@ def head_pools(config: Mapping[str, Any], provider: ProviderConfig) -> list[Pool
     ]
     own = default_pool(provider, home.cloud)
     usable = own.site == home and (home.cloud != "slurm" or own.partition)
-    if not fit and usable and all(pool.name != DEFAULT_POOL for pool in every):
+    name_is_free = all(pool.name != DEFAULT_POOL for pool in every)
+    if not fit and usable and name_is_free:
         fit = [own]
     return [
         replace(
             pool,
+            # It borrows a spot pool's zones and network, but is not one of its nodes.
+            name=DEFAULT_POOL if pool.market == "spot" and name_is_free else pool.name,
             # Its own node_config may put the head on spot. Nothing of a pool's may.
             market="on-demand" if any(key in pool.node_config for key in _MARKET_KEYS) else None,
             reservation_ids=(),

@@ -5,8 +5,6 @@ import pytest
 from ray_fallback_provider.sandbox.scenario import Scenario
 from ray_fallback_provider.sandbox.simulation import simulate
 
-pytest.register_assert_rewrite("tests.situations.support")
-
 
 def _starter(memory):
     with ExitStack() as stack:

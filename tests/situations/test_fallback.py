@@ -175,6 +175,15 @@ def test_the_head_falls_back_but_never_to_spot(on_both):
     assert [(m.where.zone, m.where.market) for m in sim.machines()] == [(B, "on-demand")]
 
 
+def test_the_head_takes_none_of_a_spot_pools_nodes(on_both):
+    sim = on_both(cluster(pools=[{**SPOT, "max_nodes": 2, "zones": [B]}]))
+    job = sim.ray.tasks(GPU, 2)
+    sim.round()
+    settles(sim, job)
+    (head,) = (node for node in sim.ray.nodes if node.is_head)
+    assert (head.labels[labels.POOL], head.labels[labels.ZONE]) == ("default", B)
+
+
 def test_one_gpu_task_does_not_rent_eight_because_they_are_spot(in_memory):
     pools = [{**SPOT, "node_types": ["big"]}, {**ON_DEMAND, "node_types": ["small"]}]
     sim = in_memory(cluster({"big": LARGE, "small": SMALL}, pools=pools))
