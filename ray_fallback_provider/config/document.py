@@ -175,7 +175,8 @@ class _Loader(yaml.SafeLoader):
     def _size_of(self, node: yaml.Node) -> _Size:
         if isinstance(node, yaml.ScalarNode):
             return _Size(1, len(node.value), 0)
-        children = [n for pair in node.value for n in pair] if node.id == "mapping" else node.value
+        is_mapping = isinstance(node, yaml.MappingNode)
+        children = [n for pair in node.value for n in pair] if is_mapping else node.value
         sizes = [self._sizes[child] for child in children]
         depth = 1 + max((size.depth for size in sizes), default=0)
         return _Size(1 + sum(s.values for s in sizes), sum(s.characters for s in sizes), depth)

@@ -106,7 +106,7 @@ def _repair(model: type[BaseModel], data: Any, error: Any) -> KeyPath | None:
     # Go no deeper than a key of a mapping, or a mapping in a list: so no index shifts.
     parent, depth = data, 0
     for part in loc[:-1]:
-        child = parent[part] if isinstance(parent, list) else parent.get(part)
+        child = parent[int(part)] if isinstance(parent, list) else parent.get(part)
         if not isinstance(child, dict) and not (
             isinstance(child, list) and _keys_at(model, loc[: depth + 2])
         ):

@@ -12,7 +12,7 @@ from ray_fallback_provider.launching.report import Attempts, Event
 # Under Ray's logger, which is the one that writes monitor.log.
 logger = logging.getLogger("ray.fallback")
 
-KEPT_EVENTS = 50
+KEPT_EVENTS = 50  # of each kind, so that a flood of joins does not push out the refusals
 WARNINGS = ("refusal", "rollback", "waiting", "interruption", "warning")
 
 
@@ -20,7 +20,7 @@ class Chronicle:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._events: deque[Event] = deque(maxlen=KEPT_EVENTS)
+        self._events: list[Event] = []
         self._unread: deque[Event] = deque(maxlen=1000)
         self._said: dict[Hashable, set[Hashable]] = {}
         self._attempts: Counter[tuple[str, str, str]] = Counter()
@@ -30,6 +30,9 @@ class Chronicle:
         event = Event(at=self._clock.now(), kind=kind, message=message)
         with self._lock:
             self._events.append(event)
+            alike = [i for i, kept in enumerate(self._events) if kept.kind == kind]
+            if len(alike) > KEPT_EVENTS:
+                del self._events[alike[0]]
             self._unread.append(event)
 
     def tell_once(self, topic: Hashable, kind: str, message: str, gist: Hashable = None) -> None:

@@ -38,6 +38,11 @@ def runner(box):
     return new_machine(box)[1]
 
 
+def processes_of(box, machine):
+    """A process shows no environment, and so no node, while it is in the middle of an exec."""
+    return wait_until(box.machines.node(machine.id).processes, "its processes", 10)
+
+
 def execute(runner, command, **options):
     return runner.run(command, exit_on_fail=True, with_output=True, **options).decode().strip()
 
@@ -129,8 +134,7 @@ def test_a_machine_that_is_not_up_does_not_answer(box, fields):
 def test_a_stopped_machine_loses_its_processes_and_keeps_its_disk(box):
     machine, runner = new_machine(box)
     runner.run("echo kept > disk; nohup sleep 600 &", environment_variables={})
-    processes = box.machines.node(machine.id).processes()
-    assert processes
+    processes = processes_of(box, machine)
     box.ledger.set_state(machine, "stopped")
     wait_until(lambda: not any(map(is_alive, processes)), "its processes to end")
     box.ledger.set_state(machine, "running")
@@ -140,7 +144,7 @@ def test_a_stopped_machine_loses_its_processes_and_keeps_its_disk(box):
 def test_an_interrupted_machine_dies_though_nobody_calls_the_cloud(box):
     machine, runner = new_machine(box)
     runner.run("nohup sleep 600 &", environment_variables={})
-    (process,) = box.machines.node(machine.id).processes()
+    (process,) = processes_of(box, machine)
     control.ask("interrupt", instance_id=machine.id, seconds=0.2)
     wait_until(lambda: not is_alive(process), "its process to end")
     assert machine.id not in [row["id"] for row in control.ask("instances")]

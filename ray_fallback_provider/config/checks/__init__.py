@@ -35,7 +35,7 @@ def readable_pools(config: Mapping[str, Any]) -> list[tuple[Pool, list[str]]]:
     file = salvage(ClusterFile, _outside_provider(config))
     if provider.model is None or file.model is None:
         return []
-    subject = Subject(file.model, provider.model, provider.dropped)
+    subject = Subject(file.model, provider.model, tuple(provider.dropped))
     faulty = {p.path[1] for p in problems_in(config) if len(p.path) > 1 and p.path[:1] == NODE_TYPES}
     return [(pool, [name for name in subject.admitted(pool) if name not in faulty]) for pool in subject.pools]
 
