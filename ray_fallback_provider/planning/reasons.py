@@ -60,7 +60,9 @@ class Reasons:
         if kind not in self._of_kind:
             self._of_kind[kind] = self._gang(gang, searches)
         why, counts_on = self._of_kind[kind]
-        return _waiting(gang.key, f"gang of {show_bundles(merged(gang.layouts[0].bundles))}", why, 1), counts_on
+        return _waiting(
+            gang.key, f"gang of {show_bundles(merged(gang.layouts[0].bundles))}", why, 1
+        ), counts_on
 
     def _loose(self, item: Item, among: Menu) -> Why:
         menus, limits = self._draft.menus, self._draft.limits
