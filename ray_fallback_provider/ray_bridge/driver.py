@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import jsonschema
 from ray.autoscaler import tags as ray_tags
 from ray.autoscaler._private import providers, util
 from ray.autoscaler._private.cli_logger import cli_logger
 from ray.autoscaler.v2 import autoscaler, scheduler
 from ray.autoscaler.v2.event_logger import AutoscalerEventLogger
-from ray.autoscaler.v2.instance_manager import common, node_provider, reconciler
+from ray.autoscaler.v2.instance_manager import common, node_provider, reconciler, storage
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig, IConfigReader
 from ray.autoscaler.v2.instance_manager.subscribers import (
     cloud_resource_monitor,
@@ -63,6 +65,20 @@ def rays_timers_on(clock: Clock) -> Iterator[None]:
         for module in _READ_THE_TIME:
             if hasattr(module, "time"):
                 stack.enter_context(patch.object(module, "time", _Time(clock)))
+        yield
+
+
+@contextmanager
+def rays_overheads_cut() -> Iterator[None]:
+    """Leaves out two things that change no outcome, and that would take much of a simulation's time."""
+
+    def validate(instance: Any, schema: Any) -> None:
+        jsonschema.validators.validator_for(schema)(schema).validate(instance)
+
+    with (
+        patch.object(storage, "copy", SimpleNamespace(deepcopy=dict)),  # its rows are immutable
+        patch.object(jsonschema, "validate", validate),  # which would first check Ray's schema itself
+    ):
         yield
 
 

@@ -12,16 +12,14 @@ from tests import network_guard
 from tests.simulation.invariants import Violation
 from tests.simulation.narrator import Narrator
 from tests.simulation.play import play
-from tests.simulation.storm import KINDS
-
-
-def kind_of(seed):
-    return KINDS[seed % len(KINDS)]
+from tests.simulation.storm import kind_of
 
 
 def attempt(seed, memory):
+    """A tally, or what went wrong."""
+    began = time.process_time()
     try:
-        return play(seed, kind_of(seed), memory)
+        return play(seed, memory) + Counter({"CPU seconds": time.process_time() - began})
     except Violation as violation:
         return str(violation)
     except Exception as error:
@@ -29,7 +27,7 @@ def attempt(seed, memory):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("--seeds", type=int, default=1000, help="how many to play")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--seed", type=int, help="play only this one, and tell all that happens")
@@ -38,26 +36,26 @@ def main():
     options = parser.parse_args()
     network_guard.install()
     if options.seed is not None:
-        print(dict(play(options.seed, kind_of(options.seed), not options.stand_ins, watch=Narrator)))
+        print(dict(play(options.seed, not options.stand_ins, watch=Narrator)))
         return 0
-    seeds, began, tally, failed = (
-        range(options.first, options.first + options.seeds),
-        time.monotonic(),
-        Counter(),
-        0,
-    )
+    seeds = range(options.first, options.first + options.seeds)
+    tally, passed = Counter(), Counter()
     with ProcessPoolExecutor(options.processes) as pool:
-        for seed, result in zip(
-            seeds, pool.map(partial(attempt, memory=not options.stand_ins), seeds), strict=True
-        ):
+        results = pool.map(partial(attempt, memory=not options.stand_ins), seeds)
+        for played, (seed, result) in enumerate(zip(seeds, results, strict=True), 1):
             if isinstance(result, str):
-                failed += 1
                 print(f"seed {seed} ({kind_of(seed)}): {result}", flush=True)
             else:
                 tally += result
-    print(f"{len(seeds) - failed} of {len(seeds)} seeds passed in {time.monotonic() - began:.0f} s")
-    print(", ".join(f"{count:,} {what}" for what, count in tally.items()))
-    return int(failed > 0)
+                passed[kind_of(seed)] += 1
+            if played % 25 == 0 or played == len(seeds):
+                print(f"{passed.total()} of {played} seeds passed: {_listed(passed)}", flush=True)
+    print(_listed(tally))
+    return int(passed.total() < len(seeds))
+
+
+def _listed(counts):
+    return ", ".join(f"{count:,.0f} {what}" for what, count in sorted(counts.items()))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ class Referee:
         self.sim = sim
         self.provider = sim.config["provider"]
         self.violations = []
-        self.others = {m.id: (m.state, dict(m.tags)) for m in sim.ledger.live() if m not in sim.machines()}
+        others = (m for m in sim.ledger.machines.values() if m not in sim.machines())
+        self.others = {machine.id: (machine.state, dict(machine.tags)) for machine in others}
         self.needs, self.open_needs = [], {}
         self.planned_at = {}  # by token
         self.answered_at = 0  # when a launch call was last under way

@@ -1,8 +1,13 @@
 """Plays one storm and the calm after it, under the referee."""
 
 from collections import Counter
+from functools import partial
 
+from ray_fallback_provider.backends.base import LaunchRequest
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.cluster import Cluster
 from ray_fallback_provider.launching import runtime
+from ray_fallback_provider.launching.inventory import launch_tags
 from ray_fallback_provider.ray_bridge import driver
 from ray_fallback_provider.sandbox.simulation import simulate
 from tests.simulation.invariants import Referee, Violation
@@ -10,36 +15,53 @@ from tests.simulation.storm import Storm
 
 CALM_ROUND_SECONDS = 15  # fewer rounds, for speed
 RECOVERY_SECONDS = 3600  # shortages expire, and then the work may have to run one job after another
+CAPS = ("max_workers", "max_nodes", "max_gpus", "max_usd_per_hour")
 
 
-def play(seed, kind, memory=True, seconds=400, watch=lambda sim, storm: None):
+def play(seed, memory=True, watch=lambda sim, storm: None):
     """Raises Violation. Returns how often each thing happened."""
-    storm = Storm(seed, kind, seconds)
+    storm = Storm(seed)
     with simulate(storm.config, storm.calm, memory=memory, boot_seconds=storm.boot_seconds, seed=seed) as sim:
         _start_a_neighbour(sim)
         vars(sim.ray).update(storm.lags)
         referee, tally = Referee(sim), Counter()
         watch(sim, storm)
+        sim.on_round.append(partial(_note_caps, sim, tally))
         jobs = _weather(sim, storm, referee, tally)
         _recover(sim, storm, jobs)
         _wind_down(sim, referee)
         return tally + Counter(
             {
                 "rounds": sim.rounds,
-                "launch calls": len(sim.launch_calls),
-                "instances": len(sim.ledger.machines) - 2,
+                "launch calls": len(sim.launch_calls) - 2,  # less the neighbour's
+                "instances": len(sim.ledger.machines) - len(referee.others) - 1,
                 "interruptions": sum(m.end_reason == "interrupted" for m in sim.ledger.machines.values()),
-                "drains of busy nodes": sum(why == "preemption" for _, why in sim.gcs.drains),
+                "returns": sum("takes its work" in message for message in sim.messages()),
+                "rollbacks": sum("its gang fell short" in message for message in sim.messages()),
                 "jobs served": sum(job.started_at is not None for job in jobs),
             }
         )
 
 
+def _note_caps(sim, tally):
+    """A cap that no work ever runs into proves nothing."""
+    for row in sim.report().waiting if sim.state else ():
+        if row.cause in CAPS:
+            tally[f"seeds held back by {row.cause}"] = 1
+
+
 def _start_a_neighbour(sim):
-    """Its name starts with ours, which a careless filter would match."""
+    """A head, a worker and a spare that may be stopped. Its name starts with ours, to fool a loose filter."""
     config = {**sim.config, "cluster_name": f"{sim.config['cluster_name']}-2"}
-    with runtime.use(sim.launchers_runtime()):
+    cluster = Cluster.from_config(config)
+    offering = next(o for o in cluster.offerings if o.market == "on-demand")
+    with runtime.use(sim.launchers_runtime()) as settings:
         driver.launch_head(driver.new_provider(config), config)
+        backend = settings.backend(offering.site, cluster.provider, cluster.name, sim.clock)
+        token = settings.new_token()
+        its_tags = launch_tags(cluster.name, offering, token, tags.WORKER)
+        spare, _ = backend.launch(LaunchRequest(offering, 2, True, token, its_tags))
+        backend.release(backend.look_up([spare.id]))
 
 
 def _weather(sim, storm, referee, tally):
@@ -68,6 +90,9 @@ def _weather(sim, storm, referee, tally):
                 sim.ray.kill(node)
             else:
                 sim.ledger.set_state(machine, "gone")
+        spot = [m for m in sim.workers() if m.where.market == "spot" and m.ends_at is None]
+        if rng.random() < storm.interruption_chance and spot:
+            sim.ledger.interrupt(rng.choice(spot), rng.choice([30, 120]))
         referee.note_needs()
         sim.round()
     sim.on_step.remove(trouble)

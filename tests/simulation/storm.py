@@ -20,6 +20,10 @@ _TYPES = {
 }
 
 
+def kind_of(seed):
+    return KINDS[seed % len(KINDS)]
+
+
 def gpus_of(instance_type):
     return MACHINES[instance_type][2]
 
@@ -57,9 +61,11 @@ class Arrival:
 
 
 class Storm:
-    def __init__(self, seed, kind, seconds=400):
+    seconds = 400
+
+    def __init__(self, seed):
+        kind = kind_of(seed)
         self.random = rng = random.Random(f"{kind} {seed}")
-        self.seconds = seconds
         self.clouds = rng.sample(["aws", "gcp"], 2) if kind == "mixed" else [kind]
         self.home = self.clouds[0]
         self.types = [name for cloud in self.clouds for name in rng.sample(_TYPES[cloud], rng.randint(1, 3))]
@@ -70,6 +76,7 @@ class Storm:
         self.call_seconds = rng.choice([0, 0, 2, 12])  # the longest that a launch or termination takes
         self.crash_chance = rng.choice([0, 0.002, 0.01])  # at each step of each call
         self.loss_chance = rng.choice([0, 0, 0.02])  # in each round, that a machine or a raylet dies
+        self.interruption_chance = rng.choice([0, 0.05])  # in each round, that a spot node gets its notice
         self.lags = {name: rng.choice([0, 0, 5]) for name in ("demand_lag", "placing_lag", "train_gap")}
         self.calm = Scenario(reservations=self.reservations)
         self.scenario = Scenario(

@@ -1,6 +1,7 @@
 """A whole cluster on a fake clock: the head, the autoscaler's process, and the nodes that it brings up."""
 
 import logging
+import os
 import random
 import tempfile
 import uuid
@@ -34,6 +35,7 @@ RESTART_RAY_SECONDS = 20.0  # on a machine that has booted
 SSH_PATIENCE_SECONDS = 900.0  # of Ray's updater
 HEAD_PATIENCE_SECONDS = 24 * 3600.0
 
+_RAM_DISK = "/dev/shm"  # on a disk, writing each round's report takes a fifth of the round
 _WATCHED = ("launch", "list_instances", "look_up", "terminate", "release", "set_tags", "notices")
 
 
@@ -330,7 +332,8 @@ def simulate(
         ledger = stack.enter_context(
             nullcontext(Ledger(scenario, clock)) if memory else local_clouds(scenario, clock, clouds)
         )
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rfb-state-"))
+        in_ram = _RAM_DISK if os.access(_RAM_DISK, os.W_OK) else None
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rfb-state-", dir=in_ram))
         simulation = Simulation(ledger, clock, Path(folder), memory, seed)
         if boot_seconds is not None:
             simulation.boot_seconds = boot_seconds
@@ -340,6 +343,7 @@ def simulate(
             simulation.threads, simulation.gcs = True, BareGcs(simulation.ray)
         stack.enter_context(logs.kept_in(simulation.log))
         stack.enter_context(driver.rays_timers_on(clock))
+        stack.enter_context(driver.rays_overheads_cut())
         stack.enter_context(driver.rays_console_logged())
         stack.callback(clock.close)
         simulation.up(config, bootstrapped=bootstrapped)
