@@ -144,7 +144,8 @@ class Account:
         return dict(template.get_version(numbers.get(version, version)).data)
 
     def has_key(self, region: str, name: str) -> bool:
-        return not self.settings.strict or name in self._regions[region].keypairs
+        known = self._regions[region].describe_key_pairs([])
+        return not self.settings.strict or any(pair.key_name == name for pair in known)
 
     def has_image(self, region: str, image_id: str) -> bool:
         if not self.settings.strict:

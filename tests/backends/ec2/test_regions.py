@@ -99,8 +99,8 @@ def test_another_region_gets_its_own_image_network_and_a_copy_of_the_key(aws):
     ohio = aws.client(OHIO)
     (image,) = ohio.describe_images(ImageIds=[aws.sent["ImageId"]])["Images"]
     assert image["Name"] == aws.client().describe_images(ImageIds=["ami-home"])["Images"][0]["Name"]
-    imported = aws.stand_in.account.moto(OHIO).keypairs[aws.sent["KeyName"]]
-    assert imported.material_public.encode() == public_key(cluster.config["auth"]["ssh_private_key"], OHIO)
+    (imported,) = aws.stand_in.account.moto(OHIO).describe_key_pairs([aws.sent["KeyName"]])
+    assert imported.material_public == public_key(cluster.config["auth"]["ssh_private_key"], OHIO)
     (group,) = ohio.describe_security_groups(GroupIds=aws.sent["SecurityGroupIds"])["SecurityGroups"]
     assert [one["CidrIp"] for rule in group["IpPermissions"] for one in rule["IpRanges"]] == ["172.31.0.0/16"]
     assert any("overlap the head's" in warning for warning in cluster.warnings)
