@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ray_fallback_provider.backends.gce.client import Client
 from ray_fallback_provider.backends.gce.names import last_part
 from ray_fallback_provider.config.labels import ACCELERATOR_RESOURCE
+
+if TYPE_CHECKING:  # `plan` reads this module, also where Google's client is not installed
+    from ray_fallback_provider.backends.gce.client import Client
 
 _OBJECT_STORE_SHARE = 0.3  # Ray keeps this much of a node's memory out of the `memory` resource
 
@@ -53,7 +55,7 @@ def attached_gpus(node_config: Mapping[str, Any]) -> tuple[str, int]:
 
 
 class Catalog:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: "Client") -> None:
         self._client = client
         self._known: dict[tuple[str, str, str], Any] = {}
 
