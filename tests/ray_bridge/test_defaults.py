@@ -126,6 +126,12 @@ def test_the_package_goes_into_the_environment_that_starts_ray(start, way):
     assert last.endswith(f"{{ {way} ~/.ray-fallback-setup/test/install head; }}")
 
 
+def test_the_heads_config_has_no_legacy_key_for_ray_to_warn_of_in_every_round(monkeypatch):
+    monkeypatch.setenv("RAY_UP_enable_autoscaler_v2", "1")
+    sent = shipping.prepare_for_head({**filled(), "head_node": {}, "worker_nodes": {}})
+    assert not {"head_node", "worker_nodes"} & sent.keys()
+
+
 def test_the_heads_config_names_no_path_of_the_launcher(monkeypatch):
     monkeypatch.setenv("RAY_UP_enable_autoscaler_v2", "0")
     config = filled(auth={"ssh_public_key": "/laptop/key.pub"})
