@@ -5,9 +5,16 @@ from collections.abc import Iterable
 from ray_fallback_provider.planning.costs import Choice, Costs
 from ray_fallback_provider.planning.items import Item
 from ray_fallback_provider.planning.limits import Limits
-from ray_fallback_provider.planning.problem import SMALL_NODES, SMALL_PIECES, Packing, Problem, Purchase
+from ray_fallback_provider.planning.problem import (
+    SMALL_NODES,
+    SMALL_PIECES,
+    Packing,
+    Problem,
+    Purchase,
+    beyond_polish,
+)
 from ray_fallback_provider.planning.rooms import Room, Rooms
-from ray_fallback_provider.planning.search import Effort
+from ray_fallback_provider.planning.search import Effort, Run
 
 
 class Packer:
@@ -35,10 +42,15 @@ class Packer:
         if not self._left:
             return Packing(self._placed)
         # Limits seldom bind, and without them far fewer offerings are worth a look.
-        packing = self._solve(False, partial, ceiling)
-        if (packing.left and not partial) or not self._limits.exceeded_by(packing.counts):
-            return packing
-        return self._solve(True, partial, ceiling)
+        problem = Problem(self._left, self._choices, {}, None, self._costs, self._effort)
+        runs = problem.greedy()
+        # A million tasks under a small cap must not be laid out node by node, only to be thrown away.
+        if not self._limits.exceeded_by(beyond_polish(runs)):
+            packing = self._improve(problem, runs, None, partial, ceiling)
+            if (packing.left and not partial) or not self._limits.exceeded_by(packing.counts):
+                return packing
+        problem = Problem(self._left, self._choices, {}, self._limits, self._costs, self._effort)
+        return self._improve(problem, problem.greedy(), self._limits, partial, ceiling)
 
     def cost_of(self, bought: Iterable[Purchase]) -> int:
         """What the search would charge for these nodes."""
@@ -51,10 +63,9 @@ class Packer:
             total += next(filter(None, offers), 0)
         return total
 
-    def _solve(self, bounded: bool, partial: bool, ceiling: int | None) -> Packing:
-        limits = self._limits if bounded else None
-        problem = Problem(self._left, self._choices, {}, limits, self._costs, self._effort)
-        runs = problem.greedy()
+    def _improve(
+        self, problem: Problem, runs: list[Run], limits: Limits | None, partial: bool, ceiling: int | None
+    ) -> Packing:
         best = problem.packing(runs, self._placed)
         if self._effort.left <= 0:
             return best

@@ -30,6 +30,14 @@ class Packing:
         return Counter(offering for offering, _ in self.bought)
 
 
+def beyond_polish(runs: Iterable[Run]) -> Counter[Offering]:
+    """The nodes of a greedy packing that are bought whatever a search then finds."""
+    counts: Counter[Offering] = Counter()
+    for run in runs:
+        counts[run.opening.bin.source] += run.times
+    return counts - Counter(dict.fromkeys(counts, SMALL_NODES))
+
+
 class Problem:
     def __init__(
         self,

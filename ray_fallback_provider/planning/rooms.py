@@ -120,9 +120,12 @@ class Rooms:
                 break
         for room in full:
             del shelf.rooms[room]
-        while not done and shelf.read < len(self._offered):
-            room = self._offered[shelf.read]
+        offered, gpus = self._offered, item.shape.gpu
+        while not done and shelf.read < len(offered):
+            room = offered[shelf.read]
             shelf.read += 1
+            if room.space.free[GPU] < gpus:  # most rooms of a busy cluster, and far quicker than `suits`
+                continue
             if room.suits(item) and room not in shelf.rooms and room not in self._dropped:
                 shelf.rooms[room] = None
                 done = room.welcomes(item) and enough(room)

@@ -1,0 +1,107 @@
+"""What `ray-fallback plan` finds, as the JSON that it prints or draws."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.planning import preview
+from ray_fallback_provider.planning.plan import Launch
+from ray_fallback_provider.planning.preview import Preview, Work
+
+Json = dict[str, Any]
+
+
+def make(cluster: Cluster, work: Sequence[Work], top: int, notes: Sequence[str]) -> Json:
+    idle = Preview(cluster)
+    plan = idle.plan(work)
+    total = _total(plan.launches)
+    notes = list(notes)
+    if (at_once := idle.at_once(work)) < total["nodes"]:
+        notes.append(f"upscaling_speed starts {at_once} of these nodes at once, and the rest as those join.")
+    if any(
+        o.market == "spot" and o.group.instance_type in cluster.provider.prices for o in cluster.offerings
+    ):
+        notes.append("Spot is shown at the on-demand price in `provider.prices`, the most that it can cost.")
+    notes += [
+        f"Work keeps trying pool {pool.name} for {pool.wait_seconds:g} s before it may use a later one."
+        for pool in cluster.pools[:-1]
+        if pool.wait_seconds
+    ]
+    return {
+        "cluster": cluster.name,
+        "offerings": _offerings(cluster),
+        "min_workers": [_launch(launch) for launch in idle.min_workers.launches],
+        "launches": [_launch(launch) for launch in plan.launches],
+        "total": total,
+        "waiting": [
+            {key: getattr(waiting, key) for key in ("demand", "what", "count", "cause", "reason", "remedy")}
+            for waiting in plan.waiting
+        ],
+        "demands": [_demand(idle, each, top) for each in work],
+        "notes": notes,
+    }
+
+
+def _demand(idle: Preview, work: Work, top: int) -> Json:
+    alternatives = list(islice(idle.alternatives(work), top + 1))
+    used = {(launch.pool, launch.node_type) for each in alternatives for launch in each.launches}
+    return {
+        "demand": work.key,
+        "what": preview.describe(work),
+        "alternatives": [
+            {
+                "launches": [_launch(launch) for launch in each.launches],
+                "zones": each.zones,
+                **_total(each.launches),
+                "waiting": each.waiting,
+            }
+            for each in alternatives[:top]
+        ],
+        "more_alternatives": len(alternatives) > top,
+        "ruled_out": [
+            {**_place(each.offerings), "whole_pool": each.whole_pool, "reason": each.reason}
+            for each in idle.ruled_out(work)
+            # What a limit keeps from hosting all of it may still host a part.
+            if not (each.capped and (each.offerings[0].pool.name, each.offerings[0].node_type) in used)
+        ],
+    }
+
+
+def _offerings(cluster: Cluster) -> list[Json]:
+    alike = defaultdict(list)
+    for offering in cluster.offerings:
+        alike[offering.pool.name, offering.node_type, offering.market, offering.price].append(offering)
+    return [
+        {**_place(each), "resources": dict(each[0].resources), "usd_per_hour": each[0].price}
+        for each in alike.values()
+    ]
+
+
+def _kind(offering: Offering) -> Json:
+    return {
+        "node_type": offering.node_type,
+        "instance_type": offering.group.instance_type,
+        "pool": offering.pool.name,
+        "market": offering.market,
+    }
+
+
+def _place(offerings: Sequence[Offering]) -> Json:
+    return {**_kind(offerings[0]), "zones": list(dict.fromkeys(offering.zone for offering in offerings))}
+
+
+def _launch(launch: Launch) -> Json:
+    where = {**_kind(launch.offering), "zone": launch.zone}
+    return {**where, **_total([launch]), "whole": launch.whole, "demand": launch.demand}
+
+
+def _total(launches: Sequence[Launch]) -> Json:
+    return {
+        "nodes": sum(launch.count for launch in launches),
+        "gpus": preview.gpus(launches),
+        "idle_gpus": preview.idle_gpus(launches),
+        "usd_per_hour": preview.usd_per_hour(launches),
+    }

@@ -1,0 +1,171 @@
+"""What some work would buy on an idle cluster, what it would fall back to, and what it could never use.
+
+Every answer comes from the planner itself, so that a preview and a cluster cannot disagree.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.config.offerings import Offering, make_offerings
+from ray_fallback_provider.planning.demand import Bundle, Gang, Tasks
+from ray_fallback_provider.planning.items import Item, items_of
+from ray_fallback_provider.planning.notation import show_bundles, show_resources, show_selector
+from ray_fallback_provider.planning.plan import Launch, Plan
+from ray_fallback_provider.planning.planner import Planner
+from ray_fallback_provider.planning.ray_state import HEAD_RESOURCE
+from ray_fallback_provider.planning.snapshot import Node, Snapshot, Stock
+from ray_fallback_provider.planning.space import Axes, room_for
+
+Work = Gang | Tasks
+
+_GIB = 2**30
+_OUT = Stock(0, "stockout", "", worth_waiting=False)
+
+
+@dataclass(frozen=True)
+class Alternative:
+    launches: tuple[Launch, ...]
+    zones: tuple[str, ...]  # in which its first launch is tried, in order
+    waiting: int  # tasks that a limit leaves over
+
+
+@dataclass(frozen=True)
+class RuledOut:
+    offerings: tuple[Offering, ...]  # of one pool and node type
+    reason: str
+    whole_pool: bool  # they are all the zones in which the pool has this node type
+    capped: bool  # it fits, but a limit keeps it from hosting the work by itself
+
+
+class Preview:
+    """On a cluster that has its head and its `min_workers`, all idle, and every offering in stock."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._paced = cluster
+        # Pacing only puts nodes off. The bill is for all of them.
+        self._cluster = replace(cluster, upscaling_speed=math.inf)
+        self._planner = Planner(self._cluster)
+        heads = make_offerings(cluster.provider, cluster.bootstrapped, cluster.bootstrapped.head)[:1]
+        self.nodes = tuple(_node("head", offering, is_head=True) for offering in heads)
+        self.min_workers = self.plan([])
+        floor = [launch.offering for launch in self.min_workers.launches for _ in launch.loads]
+        self.nodes += tuple(_node(f"worker-{index}", offering) for index, offering in enumerate(floor))
+
+    def plan(self, work: Sequence[Work]) -> Plan:
+        return self._planner.plan_snapshot(self._snapshot(work))
+
+    def at_once(self, work: Sequence[Work]) -> int:
+        """How many nodes `upscaling_speed` lets the first round launch."""
+        return sum(each.count for each in Planner(self._paced).plan_snapshot(self._snapshot(work)).launches)
+
+    def alternatives(self, work: Work) -> Iterator[Alternative]:
+        """For this work alone. Each is what follows when the first call of the last is refused."""
+        stock: dict[str, Stock] = {}
+        last: Alternative | None = None
+        while True:
+            plan = self._planner.plan_snapshot(replace(self._snapshot([work]), stock=stock))
+            launches = tuple(launch for launch in plan.launches if work.key in launch.demand)
+            if not launches:
+                break
+            first = launches[0].offering
+            stock[first.key] = _OUT
+            if last and _kinds(last.launches) == _kinds(launches):
+                last = replace(last, zones=tuple(dict.fromkeys((*last.zones, first.zone))))
+                continue
+            if last:
+                yield last
+            left = sum(waiting.count for waiting in plan.waiting if waiting.demand == work.key)
+            last = Alternative(launches, (first.zone,), left)
+        if last:
+            yield last
+
+    def ruled_out(self, work: Work) -> list[RuledOut]:
+        """The offerings that can host none of it, or that a limit keeps from it."""
+        axes = Axes([work.bundle] if isinstance(work, Tasks) else (b for b, _ in work.layouts[0].bundles))
+        items = (
+            [Item.of(work, work.bundle, work.count, axes)]
+            if isinstance(work, Tasks)
+            else items_of(work, work.layouts[0], axes)
+        )
+        groups: dict[tuple[str, str, str], list[Offering]] = defaultdict(list)
+        for offering in self._cluster.offerings:
+            groups[offering.pool.name, offering.node_type, _misfit(offering, items, axes)].append(offering)
+        parts = Counter((pool, node_type) for pool, node_type, _ in groups)
+        return [
+            RuledOut(tuple(offerings), reason, whole_pool=parts[pool, node_type] == 1, capped=not misfit)
+            for (pool, node_type, misfit), offerings in groups.items()
+            if (reason := misfit or self._capped(work, offerings))
+        ]
+
+    def _capped(self, work: Work, offerings: Sequence[Offering]) -> str:
+        plan = Planner(replace(self._cluster, offerings=tuple(offerings))).plan_snapshot(
+            self._snapshot([work])
+        )
+        if any(work.key in launch.demand for launch in plan.launches):
+            return ""
+        reasons = (w.reason for w in plan.waiting if w.demand == work.key and w.cause.startswith("max_"))
+        return next(reasons, "")
+
+    def _snapshot(self, work: Sequence[Work]) -> Snapshot:
+        return Snapshot(
+            nodes=self.nodes,
+            gangs=tuple(each for each in work if isinstance(each, Gang)),
+            tasks=tuple(each for each in work if isinstance(each, Tasks)),
+        )
+
+
+def describe(work: Work) -> str:
+    bundles = ((work.bundle, work.count),) if isinstance(work, Tasks) else work.layouts[0].bundles
+    shapes = show_bundles(tuple((Bundle(bundle.resources), count) for bundle, count in bundles))
+    return f"tasks {shapes}" if isinstance(work, Tasks) else f"gang of {shapes}"
+
+
+def gpus(launches: Sequence[Launch]) -> float:
+    return sum(launch.offering.gpus * launch.count for launch in launches)
+
+
+def idle_gpus(launches: Sequence[Launch]) -> float:
+    loads = (load for launch in launches for load in launch.loads)
+    return round(gpus(launches) - sum(bundle.gpus * count for load in loads for _, bundle, count in load), 4)
+
+
+def usd_per_hour(launches: Sequence[Launch]) -> float | None:
+    """None if any price is unknown."""
+    if any(launch.offering.price is None for launch in launches):
+        return None
+    return round(sum((launch.offering.price or 0) * launch.count for launch in launches), 6)
+
+
+def _node(name: str, offering: Offering, is_head: bool = False) -> Node:
+    total = {**offering.resources, HEAD_RESOURCE: 1} if is_head else offering.resources
+    return Node(name, offering.node_type, offering.labels, total, total, offering.top_price or 0, is_head)
+
+
+def _kinds(launches: Sequence[Launch]) -> list[object]:
+    return [(each.pool, each.node_type, each.count, each.offering.price) for each in launches]
+
+
+def _misfit(offering: Offering, items: Sequence[Item], axes: Axes) -> str:
+    """Why it can host none of the items, told of the largest. Empty if it can host one."""
+    space = axes.space(offering.resources, offering.resources)
+    fitting = [item for item in items if room_for(space, item.shape, 1)]
+    if any(item.preference(offering.labels) is not None for item in fitting):
+        return ""
+    if fitting:
+        lines = (line for fallbacks in fitting[0].selectors for selector in fallbacks for line in selector)
+        unmet = tuple(line for line in dict.fromkeys(lines) if not line.met_by(offering.labels))
+        return f"it does not match {show_selector(unmet)}"
+    needs: dict[str, float] = defaultdict(float)
+    for bundle, count in items[0].bundles:
+        for name, amount in bundle.resources:
+            needs[name] += amount * count
+    short = [(name, need) for name, need in needs.items() if offering.resources.get(name, 0) < need]
+    if not short:
+        return "the fractions do not fit its GPUs"
+    has = {name: offering.resources.get(name, 0) for name, _ in short}
+    if has.get("memory", 0) > _GIB:
+        has["memory"] -= has["memory"] % _GIB
+    return f"it has {show_resources(has.items())}, and one node must hold {show_resources(short)}"
