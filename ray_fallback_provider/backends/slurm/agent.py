@@ -21,12 +21,14 @@ import psutil
 
 from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.backends.slurm import commands, jobs, relay
+from ray_fallback_provider.backends.slurm.burst import end_cloud_workers
 from ray_fallback_provider.backends.slurm.folder import Address, Folder, Launch
 from ray_fallback_provider.backends.slurm.grant import Grant, own_ip
 from ray_fallback_provider.backends.slurm.lifeline import BEAT_SECONDS, HEAD_VARIABLE, Lifeline
 from ray_fallback_provider.backends.slurm.relay import PID_VARIABLE
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.colocation import Node
+from ray_fallback_provider.colocation.hook import BOOTSTRAP_CONFIG
 from ray_fallback_provider.config import tags
 
 logger = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Agent:
         self._running: dict[socket.socket, subprocess.Popen] = {}
         self._abandoned: list[subprocess.Popen] = []
         self._reason_to_end: str | None = None
+        self._head_config = b""
 
     def live(self) -> None:
         wake, waker = socket.socketpair()
@@ -62,6 +65,8 @@ class Agent:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         with ExitStack() as stack:
             if self._is_head:
+                # Last, when the autoscaler is dead and launches no more.
+                stack.callback(self._end_cloud_workers)
                 stack.callback(self._cancel_workers)
             self._check(beat=True, in_use=True)
             if not self._reason_to_end:
@@ -141,6 +146,10 @@ class Agent:
         self._reason_to_end = f"it got {signal.Signals(number).name}"
 
     def _start(self, client: socket.socket) -> None:
+        if self._is_head:
+            # `ray up` sends it before a command. It is kept, since the node's files go first at the end.
+            with suppress(OSError):
+                self._head_config = self._node.path_of(BOOTSTRAP_CONFIG).read_bytes()
         fds: list[int] = []
         try:
             client.settimeout(10)
@@ -190,6 +199,10 @@ class Agent:
                     self._running.pop(client).returncode = code
                     with client, suppress(OSError):
                         client.send(bytes([code if code >= 0 else 128 - code]))
+
+    def _end_cloud_workers(self) -> None:
+        if self._head_config:
+            end_cloud_workers(self._head_config, self._launch.cluster_name, self._clock)
 
     def _cancel_workers(self) -> None:
         """Those that still wait in line would otherwise start, hours later, for nothing."""

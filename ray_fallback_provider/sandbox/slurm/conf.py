@@ -42,7 +42,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=2
 ReturnToService=2
 MessageTimeout={message_timeout}
-KillWait=10
+KillWait=30
 """
 
 

@@ -18,6 +18,8 @@ from ray_fallback_provider.backends.base import State
 from ray_fallback_provider.backends.slurm.folder import cluster_folder
 from ray_fallback_provider.backends.slurm.jobs import job_id_of
 from ray_fallback_provider.config import tags
+from ray_fallback_provider.sandbox.clouds import local_clouds
+from ray_fallback_provider.sandbox.ledger import Machine, Where
 from ray_fallback_provider.sandbox.slurm import conf
 from ray_fallback_provider.sandbox.slurm.runner import SandboxedRunner
 from tests.backends.slurm.helpers import Cluster, live_jobs, private_slurm, until
@@ -192,6 +194,29 @@ def test_workers_get_the_logins_environment_and_end_with_their_head(cluster, slu
 
     slurm.run("scancel", str(job_id_of(head.id)))
     until(lambda: list(live_jobs(slurm)) == [job_id_of(bystander[0].id)])
+
+
+def test_a_cancelled_head_ends_its_cloud_workers_in_every_region_and_no_others(cluster, slurm, tmp_path):
+    regions = ("eu-west-1", "us-east-2")
+    pools = [{"name": "ours", "cloud": "slurm"}, *({"name": name, "region": name} for name in regions)]
+    (tmp_path / "config").write_text(json.dumps({"provider": {"pools": pools, "cache_stopped_nodes": False}}))
+    with local_clouds(clouds=["aws"]) as ledger:
+        os.environ.update(slurm.environment())
+
+        def add(name, region):
+            where = Where("aws", region, f"{region}a", "g5.xlarge", "on-demand")
+            own = {tags.CLUSTER: name, tags.KIND: tags.WORKER}
+            return ledger.add(Machine(f"i-{len(ledger.machines):017x}", where, own))
+
+        workers, bystander = [add(cluster.name, region) for region in regions], add("other", regions[0])
+        (head,) = cluster.start("free", kind=tags.HEAD)
+        cluster.backend.command_runner(head).run_rsync_up(tmp_path / "config", "~/ray_bootstrap_config.yaml")
+        cluster.output(head, "true")
+        assert ledger.live() == [*workers, bystander]
+
+        slurm.run("scancel", str(job_id_of(head.id)))
+        until(lambda: not slurm.run("squeue", "-h", f"--name=ray-{cluster.name}"))
+        assert ledger.live() == [bystander]
 
 
 def test_in_a_sandbox_setup_and_file_mounts_are_skipped(cluster, tmp_path, monkeypatch):
