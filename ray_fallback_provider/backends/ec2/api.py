@@ -16,6 +16,7 @@ from botocore.parsers import ResponseParserError
 from ray_fallback_provider.backends.ec2.errors import classify, is_denied, is_passing
 from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.backends.pacing import Bucket
+from ray_fallback_provider.backends.secrets import revealed
 from ray_fallback_provider.clock import Clock
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class Api:
         session = self._session or botocore.session.get_session()
         session.register_component("data_loader", _loader)
         config = _EC2 if service == "ec2" else _OPTIONAL_SERVICE
-        client = session.create_client(service, region, config=config, **self._credentials)
+        client = session.create_client(service, region, config=config, **revealed(self._credentials))
         self._session = session
         return client
 

@@ -56,7 +56,8 @@ class Bootstrapper:
         witness = self._network.group_named("default", vpc) if vpc else None
         zones = default.zones if default.site == self._site else ()
         had_key = "ssh_private_key" in self.context.config["auth"]
-        chosen = stock.bootstrap_head(self.context, self._provider, zones, witness and witness["GroupId"])
+        group_in_vpc = witness["GroupId"] if witness else None
+        chosen = stock.bootstrap_head(self.context, self._provider, zones, group_in_vpc)
         self._rays_choices = chosen - ({"SecurityGroupIds"} if named_groups(head) else set())
         if images.wants_default(head):
             self._default_image = layout.node_config(head_type)["ImageId"]
@@ -221,7 +222,7 @@ class Bootstrapper:
 
 
 def _list_network_as_ray_does(finding: Finding) -> None:
-    """No request uses these lists. They give Ray's own launch hash, so that the nodes it stopped are reused."""
+    """No request uses these lists. They give Ray's own launch hash, so that nodes it stopped are reused."""
     config, subnets = finding.draft.config, finding.subnets
     if not finding.draft.pool.zones:
         subnets = sorted(subnets, key=lambda subnet: subnet["AvailabilityZone"], reverse=True)

@@ -136,7 +136,7 @@ def classify(error: Exception) -> CloudError:
 
 def end_reason(code: str, message: str) -> Refusal | None:
     verdict = _STATE_REASONS.get(code)
-    return verdict and Refusal(verdict, code, message.removeprefix(code).lstrip(": "))
+    return Refusal(verdict, code, message.removeprefix(code).lstrip(": ")) if verdict else None
 
 
 def is_denied(error: CloudError) -> bool:

@@ -12,6 +12,7 @@ from ray_fallback_provider.backends.base import BootstrapContext
 from ray_fallback_provider.backends.ec2.api import Json
 from ray_fallback_provider.backends.ec2.errors import classify
 from ray_fallback_provider.backends.ec2.node_config import named_groups, subnet_key
+from ray_fallback_provider.backends.secrets import revealed
 from ray_fallback_provider.config.models import ProviderConfig
 
 _STOCK_KEYS = {"use_internal_ips", "security_group", "key_pair", "aws_credentials", "cloudwatch"}
@@ -72,7 +73,7 @@ def default_image(
 def _run(context: BootstrapContext, section: Json, auth: Json, node_types: Json) -> Json:
     config = {
         "cluster_name": context.config["cluster_name"],
-        "provider": {"type": "aws", **section},
+        "provider": {"type": "aws", **section, "aws_credentials": revealed(section.get("aws_credentials"))},
         "auth": auth,
         "head_node_type": next(iter(node_types)),
         "available_node_types": node_types,

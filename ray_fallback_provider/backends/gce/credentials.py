@@ -9,6 +9,7 @@ from google.auth.exceptions import GoogleAuthError
 from google.oauth2 import credentials as tokens
 from google.oauth2 import service_account
 
+from ray_fallback_provider.backends.secrets import revealed
 from ray_fallback_provider.config.errors import ConfigError
 
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
@@ -19,7 +20,7 @@ def stated_credentials(setting: Mapping[str, Any] | None) -> Any | None:
     """`provider.gcp_credentials`, as stock Ray reads it. Makes no call."""
     if setting is None:
         return None
-    kind, secret = setting.get("type"), setting.get("credentials")
+    kind, secret = setting.get("type"), revealed(setting).get("credentials")
     if kind not in ("service_account", "credentials_token"):
         raise ConfigError.at(
             (*_PATH, "type"), "this is no kind of credentials", "Write service_account or credentials_token."
