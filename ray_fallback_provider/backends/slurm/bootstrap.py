@@ -47,7 +47,7 @@ def _overstated(spec: Mapping[str, Any], path: KeyPath) -> Iterator[Problem]:
 
 
 def partition_of(pool: Pool, partitions: Mapping[str, Partition]) -> Partition:
-    name = pool.partition or next((p.name for p in partitions.values() if p.default), None)
+    name = pool.partition or next((p.name for p in partitions.values() if p.default), "")
     if name not in partitions:
         raise ConfigError.at(
             (*pool.path, "partition"),

@@ -39,10 +39,10 @@ def _copy_until_answered(agent: socket.socket, outputs: dict[int, int]) -> None:
     """Not until the outputs close: a daemon that the command left behind may hold them for ever."""
     last_reads = 64  # more than a pipe holds
     while outputs and last_reads:
-        ready = select.select([agent, *outputs], [], [])[0]
-        if ready == [agent]:
+        ready = select.select([agent.fileno(), *outputs], [], [])[0]
+        if ready == [agent.fileno()]:
             return
-        last_reads -= agent in ready
+        last_reads -= agent.fileno() in ready
         for fd in set(ready) & set(outputs):
             try:
                 data = os.read(fd, 1 << 16)

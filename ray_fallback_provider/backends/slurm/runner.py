@@ -144,7 +144,8 @@ class SlurmRunner:
         with suppress(OSError):
             while True:
                 with listener.accept()[0] as client:
-                    step = subprocess.Popen(self._srun(), stdin=client, stdout=client, env=environment)
+                    fd = client.fileno()
+                    step = subprocess.Popen(self._srun(), stdin=fd, stdout=fd, env=environment)
                 threading.Thread(target=step.wait, daemon=True).start()
 
 
