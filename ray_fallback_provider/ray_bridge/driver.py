@@ -30,6 +30,7 @@ from ray.core.generated.instance_manager_pb2 import GetInstanceManagerStateReque
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.launching.runtime import Spawn
 from ray_fallback_provider.ray_bridge import shipping
+from ray_fallback_provider.ray_bridge.defaults import fill_defaults
 
 Config = dict[str, Any]
 Install = Callable[[str, str], None]  # cloud instance id, node type; it blocks, and raises if it fails
@@ -145,6 +146,14 @@ def bootstrap(config: Mapping[str, Any]) -> Config:
         return provider_class.bootstrap_config(prepared)
 
 
+def with_defaults(config: Mapping[str, Any]) -> Config:
+    """A checked file of ours as the head would get it, less what only a real machine could use."""
+    real = ("auth", "docker", "file_mounts", "cluster_synced_files")  # Ray would look for their files
+    kept = {key: copy.deepcopy(value) for key, value in config.items() if key not in real}
+    with rays_console_logged(), patch.object(util.logger, "disabled", True):
+        return fill_defaults(util.prepare_config(kept))
+
+
 def new_provider(config: Config) -> Any:
     """A provider as a new process builds it, such as `ray up` or `ray down`."""
     return providers._get_node_provider(config["provider"], config["cluster_name"], use_cache=False)
@@ -184,8 +193,9 @@ class Driver:
         with ExitStack() as stack:
             stack.callback(providers._clear_provider_cache)
             stack.enter_context(patch.object(autoscaler, "RayInstaller", partial(_Installer, install)))
-            for module in _START_THREADS if spawn else ():
-                stack.enter_context(patch.object(module, "ThreadPoolExecutor", partial(_Executor, spawn)))
+            if spawn:
+                for module in _START_THREADS:
+                    stack.enter_context(patch.object(module, "ThreadPoolExecutor", partial(_Executor, spawn)))
             optional = {"event_logger": AutoscalerEventLogger(events)} if events else {}
             self.autoscaler = autoscaler.Autoscaler("simulation", config, gcs_client, **optional)
         self.provider = self.autoscaler._cloud_instance_provider.v1_provider

@@ -1,6 +1,8 @@
 """A scenario file: what the local clouds have, and what goes wrong in them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from typing import Annotated, Any, Literal
 
@@ -9,6 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from ray_fallback_provider.config.loading import load_model
 from ray_fallback_provider.config.models import Model
 from ray_fallback_provider.config.values import Amount, Cloud, Count, Market, PlaceName, Text, any_spelling
+from ray_fallback_provider.planning.demand import Bundles
+from ray_fallback_provider.planning.notation import NotationError, parse_bundles, parse_selector
 
 FaultKind = Literal[
     "throttle",  # a launch call is throttled
@@ -129,16 +133,60 @@ class Slurm(Model):
         return partitions
 
 
-class Work(Model):
-    """Work for `ray-fallback rehearse` to play: a gang or tasks, written as in `ray-fallback plan`."""
+def _bundles(value: Any) -> Any:
+    if not isinstance(value, str):
+        raise ValueError('must be text in quotes. Write it like "4x{GPU: 8}".')
+    with _as_two_sentences():
+        parse_bundles(value)
+    return value
 
-    gang: str | None = None
-    tasks: str | None = None
+
+def _selector(selector: dict[str, str]) -> dict[str, str]:
+    with _as_two_sentences():
+        parse_selector(selector)
+    return selector
+
+
+@contextmanager
+def _as_two_sentences() -> Iterator[None]:
+    try:
+        yield
+    except NotationError as error:
+        message, _, remedy = str(error).rpartition("; ")
+        remedy = f"{remedy[:1].upper()}{remedy[1:]}" if message else "Correct it"
+        raise ValueError(f"{message or error}. {remedy}.") from None
+
+
+_Bundles = Annotated[str, BeforeValidator(_bundles)]
+
+
+class Work(Model):
+    """Work for `ray-fallback rehearse` to play. Its bundles are written as in `ray-fallback plan`."""
+
+    name: Text | None = None
+    gang: _Bundles | None = None
+    tasks: _Bundles | None = None
+    replicas: _Bundles | None = None
     same_zone: bool = False
     strategy: Annotated[_Strategy, any_spelling(_Strategy)] = "PACK"
-    selector: dict[str, str] = {}
+    selector: Annotated[dict[str, Text], AfterValidator(_selector)] = {}
     after_seconds: Amount = 0
     run_seconds: Amount = 600
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> "Work":
+        if [self.gang, self.tasks, self.replicas].count(None) != 2:
+            raise ValueError(
+                'takes one of `gang`, `tasks` and `replicas`. Write it like `{gang: "4x{GPU: 8}"}`.'
+            )
+        if not self.gang and (self.same_zone or self.strategy != "PACK"):
+            raise ValueError("has `same_zone` or `strategy`, which only a gang has. Leave it out.")
+        return self
+
+    @property
+    def bundles(self) -> Bundles:
+        selectors = (parse_selector(self.selector),) if self.selector else ()
+        return parse_bundles(self.gang or self.tasks or self.replicas or "", selectors)
 
 
 class Scenario(Model):

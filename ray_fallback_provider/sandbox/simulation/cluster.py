@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.config import labels as label_names
 from ray_fallback_provider.planning.demand import Selector, Strategy
+from ray_fallback_provider.planning.notation import parse_selector
 from ray_fallback_provider.sandbox.simulation.placing import place_gang, place_task
-from ray_fallback_provider.sandbox.simulation.raylets import Job, Piece, Raylet, Resources, selector_of
+from ray_fallback_provider.sandbox.simulation.raylets import Job, Piece, Raylet, Resources
 
 Written = Mapping[str, str]  # a label selector in Ray's notation
 
@@ -48,12 +49,13 @@ class RayCluster:
         seconds: float | None = None,
         restartable: bool = True,
         migrates: bool = False,
+        actors: bool = True,
         name: str = "",
     ) -> Job:
         """Loose tasks or actors. One that is not restartable ends with its node."""
         job = self._submit(name or "tasks", seconds)
-        job.restartable, job.migrates = restartable, migrates
-        selectors = tuple(map(selector_of, (selector or {}, *fallbacks)))
+        job.restartable, job.migrates, job.actors = restartable, migrates, actors
+        selectors = tuple(map(parse_selector, (selector or {}, *fallbacks)))
         job.pieces = [Piece(job, index, _nonzero(resources), selectors) for index in range(count)]
         return job
 
@@ -74,9 +76,9 @@ class RayCluster:
         job.strategy, job.group_id = strategy, self._new_id(18)
         job.topology = label_names.ZONE if same_zone else topology
         for index, (bundle, own) in enumerate(
-            zip(bundles, selectors or [selector] * len(bundles), strict=True)
+            zip(bundles, selectors or [selector or {}] * len(bundles), strict=True)
         ):
-            job.pieces.append(Piece(job, index, _nonzero(bundle), (selector_of(own),) if own else ()))
+            job.pieces.append(Piece(job, index, _nonzero(bundle), (parse_selector(own),) if own else ()))
         return job
 
     def train(
@@ -94,7 +96,7 @@ class RayCluster:
 
     def request_resources(self, bundles: Sequence[Resources], selector: Written | None = None) -> None:
         """Replaces the last request."""
-        self.requested = [(_nonzero(b), (selector_of(selector),) if selector else ()) for b in bundles]
+        self.requested = [(_nonzero(b), (parse_selector(selector),) if selector else ()) for b in bundles]
 
     def finish(self, job: Job) -> None:
         for piece in job.pieces:

@@ -83,7 +83,7 @@ class Gcs(BareGcs):
         return list(node_ids)
 
     def work_by_node(self) -> dict[str, list[Work]]:
-        return {node.id: [_work_of(piece) for piece in node.pieces] for node in self._cluster.nodes}
+        return {node.id: [_work_of(p) for p in node.pieces if p.job.actors] for node in self._cluster.nodes}
 
     def _node(self, node_id: str) -> Raylet | None:
         bytes.fromhex(node_id)  # the real client takes nothing but hex

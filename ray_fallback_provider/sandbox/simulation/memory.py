@@ -13,6 +13,7 @@ from ray_fallback_provider.backends.base import (
     State,
 )
 from ray_fallback_provider.backends.errors import CloudError, Refusal
+from ray_fallback_provider.backends.slurm.jobs import parse_duration
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.config import tags
 from ray_fallback_provider.config.bootstrapped import OfferingGroup
@@ -209,7 +210,8 @@ class MemoryBackend(Backend):
             raise CloudError(refusals.rejected(why))
         machines = [self._clouds.new_machine(where, request.tags) for _ in range(request.count)]
         together = [machines] if request.whole else [[machine] for machine in machines]
-        self._queues.line += [QueuedJob(list(members), gpus) for members in together]
+        seconds = parse_duration(str(request.offering.group.node_config["sbatch"].get("time", "")))
+        self._queues.line += [QueuedJob(list(members), gpus, seconds) for members in together]
         self._queues.tick()
         return machines
 

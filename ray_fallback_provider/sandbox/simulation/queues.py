@@ -12,6 +12,7 @@ class QueuedJob:
 
     machines: list[Machine]
     gpus: float  # of each
+    seconds: float | None = None  # its own time limit
 
 
 class Queues:
@@ -58,7 +59,7 @@ class Queues:
                 for machine in job.machines:
                     self._gpus[machine.id] = job.gpus
                     self._ledger.add(machine)
-                    self._limit_time(machine)
+                    self._limit_time(machine, job.seconds)
 
     def cancel(self, machine: Machine) -> None:
         machine.state = "gone"
@@ -66,10 +67,11 @@ class Queues:
             job.machines = [other for other in job.machines if other is not machine]
         self.line = [job for job in self.line if job.machines]
 
-    def _limit_time(self, machine: Machine) -> None:
+    def _limit_time(self, machine: Machine, seconds: float | None) -> None:
         partition = self._partition(machine.where)
-        if partition and partition.max_minutes and machine.ends_at is None:
-            machine.ends_at = machine.started_at + partition.max_minutes * 60
+        longest = partition.max_minutes * 60 if partition and partition.max_minutes else None
+        if (limits := [limit for limit in (seconds, longest) if limit]) and machine.ends_at is None:
+            machine.ends_at = machine.started_at + min(limits)
 
     def _partition(self, where: Where) -> Partition | None:
         slurm = self._ledger.scenario.slurm

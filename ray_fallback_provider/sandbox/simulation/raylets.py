@@ -3,21 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ray_fallback_provider.planning.demand import Requirement, Selector, Strategy
+from ray_fallback_provider.planning.demand import Selector, Strategy
 
 Resources = Mapping[str, float]
 
 _EPSILON = 1e-6
-
-
-def selector_of(written: Mapping[str, str]) -> Selector:
-    """From Ray's notation: `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
-    requirements = []
-    for key, text in written.items():
-        bare = text.removeprefix("!")
-        values = bare[3:-1].split(",") if bare.startswith("in(") and bare.endswith(")") else [bare]
-        requirements.append(Requirement(key, tuple(value.strip() for value in values), bare != text))
-    return tuple(requirements)
 
 
 @dataclass(eq=False)
@@ -47,6 +37,7 @@ class Job:
     submitted_at: float
     seconds: float | None = None  # how long each task, or the whole gang, runs; None: until it is finished
     restartable: bool = True
+    actors: bool = True  # Ray tells the autoscaler of each actor on a node, but of no task
     migrates: bool = False  # like a Serve replica: it leaves a draining node once its successor runs
     strategy: Strategy | None = None  # None: not a gang
     topology: str | None = None

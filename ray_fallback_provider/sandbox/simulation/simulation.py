@@ -92,6 +92,11 @@ class Simulation:
         """Since the head came up."""
         return self.ledger.launch_calls[self._calls_before :]
 
+    @property
+    def elapsed(self) -> float:
+        """Seconds since the scenario began."""
+        return self.clock.now() - self.ledger.started_at
+
     def set_scenario(self, scenario: Scenario | None = None, **keys: Any) -> None:
         """Play a new scenario from now on. Given `keys`, it is the present one with those replaced."""
         self.ledger.restart(scenario or Scenario.model_validate({**dict(self.ledger.scenario), **keys}))
@@ -286,8 +291,9 @@ class Simulation:
     ) -> Backend:
         build = self.memory.backend if self.memory else runtime.Runtime().backend
         backend = build(site, provider, cluster_name, clock)
-        for name in _WATCHED if process else ():
-            setattr(backend, name, partial(self._watched, process, site, name, getattr(backend, name)))
+        if process:
+            for name in _WATCHED:
+                setattr(backend, name, partial(self._watched, process, site, name, getattr(backend, name)))
         return backend
 
     def _watched(self, process: Process, site: Site, name: str, call: Any, *args: Any, **kwargs: Any) -> Any:

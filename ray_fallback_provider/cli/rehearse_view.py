@@ -1,0 +1,139 @@
+"""How `ray-fallback rehearse` shows its outcome: first the three figures, then the work, nodes and events."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ray_fallback_provider.cli.output import counted, duration, print_table, say, usd
+from ray_fallback_provider.sandbox.simulation.rehearsal.outcome import NodeOutcome, Outcome
+
+_EVENTS_SHOWN = 25
+_ROUTINE = ("join", "removal")
+_ENDINGS = {
+    "finished": "All work finished.",
+    "stalled": "Some work cannot finish: it made no progress once the scenario had stopped changing.",
+    "head_ended": "The head ended before the work did.",
+    "time_limit": "Some work had not finished when --hours ran out.",
+}
+
+
+def as_json(outcome: Outcome, notes: Sequence[str]) -> dict[str, Any]:
+    return _rounded(
+        {
+            "cluster": outcome.cluster,
+            "ending": outcome.ending,
+            "seconds": outcome.seconds,
+            "seconds_to_capacity": outcome.longest_seconds_to_capacity,
+            "usd": _known_cost(outcome.nodes),
+            "unpriced_nodes": sum(node.usd is None for node in outcome.nodes),
+            "gpu_hours": outcome.gpu_hours,
+            "idle_gpu_hours": outcome.idle_gpu_hours,
+            "launch_calls": outcome.launch_calls,
+            "work": [asdict(work) for work in outcome.work],
+            "nodes": [{**asdict(node), "usd": node.usd} for node in outcome.nodes],
+            "events": [event.model_dump() for event in outcome.events],
+            "notes": list(notes),
+        }
+    )
+
+
+def figures(outcome: Outcome) -> dict[str, str]:
+    longest = _duration(outcome.longest_seconds_to_capacity)
+    return {
+        "Time to capacity": longest + (" at worst" if len(outcome.work) > 1 and longest != "never" else ""),
+        "Cost": cost(outcome.nodes),
+        "Idle GPU-hours": f"{outcome.idle_gpu_hours:,.1f} of {outcome.gpu_hours:,.1f}",
+    }
+
+
+def cost(nodes: Sequence[NodeOutcome]) -> str:
+    unpriced = sum(node.usd is None for node in nodes)
+    return (
+        "unknown" if unpriced == len(nodes) else ("at least " if unpriced else "") + usd(_known_cost(nodes))
+    )
+
+
+def show(outcome: Outcome, notes: Sequence[str]) -> None:
+    calls = counted(outcome.launch_calls, "launch call")
+    say(
+        f"{_ENDINGS[outcome.ending]} Played {duration(outcome.seconds)} of {outcome.cluster}, with {calls}.",
+        colour="green" if outcome.all_finished else "red",
+        bold=True,
+    )
+    for name, figure in figures(outcome).items():
+        say(f"{name + ':':18}{figure}")
+    _work(outcome)
+    _nodes(outcome.nodes)
+    _events(outcome)
+    if notes:
+        say()
+        say("Notes", bold=True)
+    for note in notes:
+        say(f"- {note}")
+
+
+def _work(outcome: Outcome) -> None:
+    columns = ("Work", "Arrived", "To capacity", "Waited in all", "Lost", "Finished", "Ran in")
+    rows = [
+        (
+            work.name,
+            duration(work.arrived_at),
+            _duration(work.seconds_to_capacity),
+            duration(work.seconds_waiting),
+            work.lost,
+            _duration(work.finished_at),
+            ", ".join(work.ran_in) or "-",
+        )
+        for work in outcome.work
+    ]
+    say()
+    print_table("", columns, rows, right=columns[1:-1])
+    for sentence in dict.fromkeys(filter(None, (work.why_unfinished for work in outcome.work))):
+        say(f"- {sentence}", colour="yellow")
+
+
+def _nodes(nodes: Sequence[NodeOutcome]) -> None:
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[node.node_type, node.pool, node.zone, node.market].append(node)
+    columns = ("Node type", "Pool", "Zone", "Market", "Nodes", "Node-hours", "Idle GPU-hours", "Cost")
+    rows = [
+        (
+            *key,
+            len(group),
+            f"{sum(node.hours for node in group):,.2f}",
+            f"{sum(node.idle_gpu_hours for node in group):,.2f}",
+            cost(group),
+        )
+        for key, group in groups.items()
+    ]
+    say()
+    print_table("", columns, rows, right=columns[4:])
+
+
+def _events(outcome: Outcome) -> None:
+    events = [event for event in outcome.events if event.kind not in _ROUTINE]
+    if events:
+        say()
+        say("Events", bold=True)
+    for event in events[:_EVENTS_SHOWN]:
+        say(f"{duration(event.at):>8}  {event.message}")
+    if len(events) > _EVENTS_SHOWN:
+        say(f"and {len(events) - _EVENTS_SHOWN:,} more, which --json lists")
+
+
+def _duration(seconds: float | None) -> str:
+    return "never" if seconds is None else duration(seconds)
+
+
+def _known_cost(nodes: Sequence[NodeOutcome]) -> float:
+    return sum(node.usd or 0 for node in nodes)
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_rounded(each) for each in value]
+    return round(value, 4) if isinstance(value, float) else value

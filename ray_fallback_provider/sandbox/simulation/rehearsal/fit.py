@@ -1,0 +1,113 @@
+"""Whether a scenario is about this cluster. An outage of a zone that it lacks would pass for a good day."""
+
+from collections.abc import Iterator, Sequence
+
+from ray_fallback_provider.backends.ec2.node_config import named_subnets
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.config.errors import KeyPath, Problem
+from ray_fallback_provider.config.offerings import Offering, make_offerings
+from ray_fallback_provider.config.spelling import closest, listed
+from ray_fallback_provider.sandbox.scenario import Capacity, Fault, Match, Scenario
+
+MAX_PIECES = 10_000  # tasks and bundles: each is looked at in every round
+
+_KEYS = ("cloud", "region", "zone", "instance_type", "market")
+
+
+def workload_problems(scenario: Scenario) -> Iterator[Problem]:
+    if not scenario.workload:
+        remedy = 'Add some, as in `workload: [{gang: "4x{GPU: 8}"}, {tasks: "8x{GPU: 1}"}]`.'
+        yield Problem(("workload",), "there is no work to rehearse", remedy)
+    pieces = sum(count for work in scenario.workload for _, count in work.bundles)
+    if pieces > MAX_PIECES:
+        message = f"has {pieces:,} tasks and bundles, and a rehearsal takes {MAX_PIECES:,}"
+        yield Problem(("workload",), message, "Write fewer tasks that run for longer.")
+
+
+def unmatched(scenario: Scenario, cluster: Cluster) -> Iterator[Problem]:
+    """The entries that can have no effect on this cluster."""
+    heads = make_offerings(cluster.provider, cluster.bootstrapped, cluster.bootstrapped.head)
+    offerings = (*cluster.offerings, *heads)
+    for index, rule in enumerate(scenario.capacity):
+        path = ("capacity", index)
+        yield from _misses(path, rule, offerings) or _hidden(path, rule, scenario.capacity[:index], offerings)
+    for index, fault in enumerate(scenario.faults):
+        path = ("faults", index)
+        yield from _misses(path, fault, offerings) or _harmless(path, fault, offerings)
+    yield from _reservations(scenario, cluster, offerings)
+    subnets = {subnet for o in offerings for subnet in named_subnets(o.group.node_config)}
+    for index, subnet in enumerate(scenario.subnets):
+        if subnet.id not in subnets:
+            yield _lacks(("subnets", index, "id"), "subnet", subnet.id, sorted(subnets))
+    queues = [pool.partition for pool in cluster.pools if pool.site.cloud == "slurm"]
+    for name in scenario.slurm.partitions if scenario.slurm and None not in queues else ():
+        if name not in queues and all(o.zone != name for o in offerings):
+            yield _lacks(("slurm", "partitions", name), "partition", name, list(filter(None, queues)))
+
+
+def _facts(o: Offering) -> dict[str, str]:
+    facts = (o.site.cloud, o.site.region, o.zone, o.group.instance_type, o.market)
+    return {key: fact.lower() for key, fact in zip(_KEYS, facts, strict=True)}
+
+
+def _covers(match: Match, offering: Offering) -> bool:
+    return all(getattr(match, key) in (None, fact) for key, fact in _facts(offering).items())
+
+
+def _lacks(path: KeyPath, noun: str, name: str, known: Sequence[str]) -> Problem:
+    known = list(dict.fromkeys(known))
+    remedy = f"Use one of: {listed(known)}." if known else "Leave the entry out."
+    if len(known) > 3 and (meant := closest(name, known, 0.85)):
+        remedy = f"Did you mean `{meant}`? {remedy}"
+    return Problem(path, f"the cluster has no {noun} `{name}`", remedy)
+
+
+def _misses(path: KeyPath, match: Match, offerings: Sequence[Offering]) -> list[Problem]:
+    if any(_covers(match, offering) for offering in offerings):
+        return []
+    named = {key: value for key in _KEYS if (value := getattr(match, key))}
+    known = {key: [_facts(offering)[key] for offering in offerings] for key in named}
+    lacking = [
+        _lacks((*path, key), key.replace("_", " "), value, known[key])
+        for key, value in named.items()
+        if value not in known[key]
+    ]
+    message = f"no pool offers {' with '.join(f'`{value}`' for value in named.values())}"
+    return lacking or [Problem(path, message, "Leave out one of these keys, or the entry.")]
+
+
+def _hidden(
+    path: KeyPath, rule: Capacity, earlier: Sequence[Capacity], offerings: Sequence[Offering]
+) -> Iterator[Problem]:
+    def outlasts(other: Capacity) -> bool:
+        ends = (other.until_seconds or float("inf")) >= (rule.until_seconds or float("inf"))
+        return ends and other.after_seconds <= rule.after_seconds
+
+    covered = [offering for offering in offerings if _covers(rule, offering)]
+    limited = [offering for offering in covered if offering.market != "reserved"]
+    if not limited:
+        yield Problem(path, "does not limit a reservation", "Give its `count` under `reservations`.")
+    elif all(any(_covers(other, o) and outlasts(other) for other in earlier) for o in limited):
+        message = "never applies, since the first entry that matches wins"
+        yield Problem(path, message, "Move it above the wider entries, or leave it out.")
+
+
+def _harmless(path: KeyPath, fault: Fault, offerings: Sequence[Offering]) -> Iterator[Problem]:
+    if fault.kind == "interrupt" and not any(o.market == "spot" and _covers(fault, o) for o in offerings):
+        message = "interrupts only spot instances, and the cluster has none there"
+        yield Problem(path, message, "Add a pool with `market: spot`, or leave the entry out.")
+    if fault.kind == "list_error" and (fault.zone or fault.instance_type or fault.market):
+        yield Problem(path, "a listing is of a whole region", "Name at most its `cloud` and `region`.")
+
+
+def _reservations(scenario: Scenario, cluster: Cluster, offerings: Sequence[Offering]) -> Iterator[Problem]:
+    named = [id_ for pool in cluster.pools for id_ in pool.reservation_ids]
+    used = {offering.place.stock_id for offering in offerings}
+    for index, held in enumerate(scenario.reservations):
+        if held.id in used:
+            continue
+        if held.id in named:
+            message = f"the pool that names it has no `{held.instance_type}` in `{held.zone}`"
+            yield Problem(("reservations", index), message, "Correct its `instance_type` or its `zone`.")
+        else:
+            yield _lacks(("reservations", index, "id"), "reservation", held.id, named)

@@ -1,0 +1,63 @@
+"""Counts what each machine costs and does, from the Ledger and the work, not from the provider's books."""
+
+from ray_fallback_provider.config import tags
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.config.offerings import Offering, make_offerings
+from ray_fallback_provider.sandbox.ledger import Machine
+from ray_fallback_provider.sandbox.simulation.rehearsal.outcome import NodeOutcome, extend
+from ray_fallback_provider.sandbox.simulation.simulation import Simulation
+
+
+class Meter:
+    """Work moves only between rounds. Call `look` before each, and `settle` after it."""
+
+    def __init__(self, sim: Simulation, cluster: Cluster) -> None:
+        self._sim = sim
+        heads = make_offerings(cluster.provider, cluster.bootstrapped, cluster.bootstrapped.head)
+        self._offerings: dict[tuple[str | None, ...], Offering] = {
+            (o.pool.name, o.node_type, o.zone, o.market): o for o in (*heads, *cluster.offerings)
+        }
+        self.nodes: dict[str, NodeOutcome] = {}
+        self._since: dict[str, float] = {}  # of live machines: what is before this has been counted
+        self._doing: dict[str, tuple[str, float]] = {}  # of those that have joined: state, and GPUs at work
+        sim.ledger.watchers.append(self._changed)
+        for machine in sim.machines():
+            self._changed(machine)
+
+    def look(self) -> None:
+        self._doing = dict.fromkeys(self._doing, ("idle", 0))
+        running = {job for job in self._sim.ray.open_jobs if not job.is_gang or job.running}
+        for raylet in self._sim.ray.nodes:
+            # A gang that has lost a node keeps the others, and does nothing with them.
+            at_work = [piece.resources.get("GPU", 0) for piece in raylet.pieces if piece.job in running]
+            self._doing[raylet.instance_id] = "busy" if at_work else "idle", sum(at_work)
+
+    def settle(self) -> None:
+        for id_ in self._since:
+            self._count(id_)
+
+    def _changed(self, machine: Machine) -> None:
+        if machine.live and machine.id not in self._since:
+            self.nodes.setdefault(machine.id, self._describe(machine))
+            self._since[machine.id] = self._sim.elapsed
+        elif not machine.live and machine.id in self._since:
+            self._count(machine.id)
+            del self._since[machine.id]
+            self._doing.pop(machine.id, None)
+
+    def _count(self, id_: str) -> None:
+        node, since, now = self.nodes[id_], self._since[id_], self._sim.elapsed
+        state, at_work = self._doing.get(id_, ("booting", 0))
+        node.hours += (now - since) / 3600
+        node.idle_gpu_hours += (node.gpus - at_work) * (now - since) / 3600
+        extend(node.spans, since, now, state)
+        self._since[id_] = now
+
+    def _describe(self, machine: Machine) -> NodeOutcome:
+        where = machine.where
+        key = machine.tags[tags.POOL], machine.tags[tags.NODE_TYPE], where.zone, where.market
+        o = self._offerings[key]
+        is_head = machine.tags[tags.KIND] == tags.HEAD
+        return NodeOutcome(
+            machine.id, o.node_type, o.pool.name, where.cloud, o.zone, o.market, o.gpus, o.price, is_head
+        )

@@ -1,0 +1,83 @@
+"""Skips the rounds in which nothing can happen, so that days of steady work take seconds."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from ray_fallback_provider.backends.errors import STOCKOUT_SECONDS
+from ray_fallback_provider.config import labels
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.launching.report import Report
+from ray_fallback_provider.sandbox.simulation.simulation import ROUND_SECONDS, Simulation
+
+SETTLING_SECONDS = 3 * ROUND_SECONDS  # Ray takes a few rounds to act on a change
+NOTICE_SECONDS = 600.0  # no notice comes earlier than this before a machine's end
+WATCHFUL_SECONDS = 60.0  # the longest gap while the provider may have a timer that it does not report
+LONGEST_SECONDS = 3600.0
+
+
+def idle_timeout(sim: Simulation, node_type: str) -> float:
+    own = sim.config["available_node_types"][node_type].get("idle_timeout_s")
+    return sim.config["idle_timeout_minutes"] * 60 if own is None else own
+
+
+def chosen_delays(cluster: Cluster) -> float:
+    """The most that the cluster file itself can make work wait."""
+    return cluster.provider.gang_hold_seconds + sum(pool.wait_seconds for pool in cluster.pools)
+
+
+class Pace:
+    def __init__(self, sim: Simulation, cluster: Cluster, planned: Iterable[float]) -> None:
+        """`planned` holds the moments at which the scenario changes, by the simulation's clock."""
+        self._sim, self._cluster = sim, cluster
+        self._moments = set(planned)
+        self._state: object = None
+
+    def expect(self, moment: float) -> None:
+        self._moments.add(moment)
+
+    def next_gap(self, report: Report | None) -> float:
+        sim, now = self._sim, self._sim.clock.now()
+        state = (
+            len(sim.launch_calls),
+            [machine.id for machine in sim.machines()],
+            [(node.id, list(node.pieces)) for node in sim.ray.nodes],
+        )
+        if state != self._state:
+            self._state = state
+            # What was refused in the last round may be asked for again then, whatever its shortage says.
+            self._moments |= {now, now - ROUND_SECONDS + STOCKOUT_SECONDS}
+        if report is None or self._in_motion(report):
+            return ROUND_SECONDS
+        self._moments = {m for m in (*self._moments, *self._foreseen(report)) if m + SETTLING_SECONDS > now}
+        gap = min(min(self._moments, default=math.inf) - now, self._longest(report))
+        return ROUND_SECONDS * max(1, math.ceil(gap / ROUND_SECONDS))
+
+    def _in_motion(self, report: Report) -> bool:
+        soon = self._sim.clock.now() + NOTICE_SECONDS
+        return (
+            any(node.state not in ("running", "queued") for node in report.nodes)
+            or any(row.seconds <= chosen_delays(self._cluster) + SETTLING_SECONDS for row in report.waiting)
+            or any(
+                machine.ends_at is not None and machine.ends_at <= soon for machine in self._sim.machines()
+            )
+        )
+
+    def _foreseen(self, report: Report) -> Iterator[float]:
+        sim, minutes = self._sim, self._cluster.provider.return_after_minutes
+        yield from (shortage.next_try for shortage in report.shortages)
+        yield from (m.ends_at - NOTICE_SECONDS for m in sim.machines() if m.ends_at is not None)
+        for node in sim.ray.nodes:
+            if not node.pieces:
+                yield node.idle_since + idle_timeout(sim, node.node_type)
+            if minutes is not None:
+                yield node.joined_at + minutes * 60
+            for piece in node.pieces:
+                yield (piece.placed_at or 0) + (piece.job.seconds or 0)
+
+    def _longest(self, report: Report) -> float:
+        sim, cluster = self._sim, self._cluster
+        may_return = cluster.provider.return_after_minutes is not None and any(
+            node.labels[labels.POOL] != cluster.pools[0].name for node in sim.ray.nodes if not node.is_head
+        )
+        waiting = report.waiting or any(job.pending for job in sim.ray.open_jobs)
+        return WATCHFUL_SECONDS if waiting or may_return else LONGEST_SECONDS

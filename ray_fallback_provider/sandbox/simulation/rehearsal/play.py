@@ -1,0 +1,126 @@
+"""Plays a scenario's workload through its shortages and faults, until it is done or cannot go on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.launching.report import Event, Report
+from ray_fallback_provider.sandbox.scenario import Scenario, Slurm
+from ray_fallback_provider.sandbox.simulation.rehearsal.meter import Meter
+from ray_fallback_provider.sandbox.simulation.rehearsal.outcome import Ending, Outcome, extend
+from ray_fallback_provider.sandbox.simulation.rehearsal.pace import Pace, chosen_delays, idle_timeout
+from ray_fallback_provider.sandbox.simulation.rehearsal.work import Played
+from ray_fallback_provider.sandbox.simulation.simulation import ROUND_SECONDS, Simulation, simulate
+
+PATIENCE_SECONDS = 3600.0  # after the scenario's last change; longer than any rest that an offering gets
+TRIES = 3  # for work that loses its nodes again and again
+
+
+def rehearse(config: Mapping[str, Any], scenario: Scenario, seconds: float, skip: bool = True) -> Outcome:
+    """`config` is bootstrapped. It stops after `seconds` at the latest. Without `skip`, all rounds run."""
+    # Ray adopts a node in the round after its launch, and that is part of `boot_seconds`.
+    boot = max(0.0, scenario.boot_seconds - ROUND_SECONDS)
+    with simulate(config, _calm(scenario), memory=True, bootstrapped=True, boot_seconds=boot) as sim:
+        sim.set_scenario(scenario)
+        return _Rehearsal(sim, scenario).run(seconds, skip)
+
+
+def _calm(scenario: Scenario) -> Scenario:
+    """The head comes up before the trouble begins."""
+    slurm = scenario.slurm and Slurm(
+        partitions={
+            name: partition.model_copy(update={"busy": False, "state": "up"})
+            for name, partition in scenario.slurm.partitions.items()
+        }
+    )
+    return scenario.model_copy(update={"capacity": (), "faults": (), "slurm": slurm})
+
+
+class _Rehearsal:
+    def __init__(self, sim: Simulation, scenario: Scenario) -> None:
+        self._sim, self._start = sim, sim.clock.now()
+        self._cluster = cluster = Cluster.from_config(sim.config)
+        self._played = [Played(work) for work in scenario.workload]
+        changes = [
+            *(work.after_seconds for work in scenario.workload),
+            *(
+                s
+                for e in (*scenario.capacity, *scenario.faults)
+                for s in (e.after_seconds, e.until_seconds or 0)
+            ),
+        ]
+        self._meter = Meter(sim, cluster)
+        self._pace = Pace(sim, cluster, (self._start + seconds for seconds in changes))
+        self._events: dict[Event, None] = {}
+        self._report: Report | None = None
+        self._patience = PATIENCE_SECONDS + chosen_delays(cluster) + scenario.boot_seconds
+        # The last time that any work ran, and that any finished; or when the scenario will last change.
+        self._ran_at = self._advanced_at = max(changes)
+        self._finished = 0
+
+    def run(self, limit: float, skip: bool) -> Outcome:
+        sim = self._sim
+        while (ending := self._ending(limit)) is None:
+            for played in self._played:
+                if not played.jobs and played.work.after_seconds <= sim.elapsed:
+                    played.submit(sim)
+            sim.ray.step()
+            for played in self._played:
+                if (ends_at := played.serves_until) is not None:
+                    self._pace.expect(ends_at)
+                    played.end_if_due(sim)
+            gap = self._pace.next_gap(self._report) if skip else ROUND_SECONDS
+            sim.round_seconds = min(gap, ROUND_SECONDS * math.ceil((limit - sim.elapsed) / ROUND_SECONDS))
+            self._round()
+        for played in self._played:
+            played.sum_up(self._start, self._report.waiting if self._report else ())
+        return Outcome(
+            cluster=self._cluster.name,
+            ending=ending,
+            seconds=sim.elapsed,
+            launch_calls=len(sim.launch_calls),
+            work=[played.outcome for played in self._played],
+            nodes=list(self._meter.nodes.values()),
+            events=[event.model_copy(update={"at": event.at - self._start}) for event in self._events],
+        )
+
+    def _round(self) -> None:
+        sim, began = self._sim, self._sim.elapsed
+        states = [(played, state) for played in self._played if (state := played.state)]
+        for played, state in states:
+            nodes = (node for job in played.jobs for node in job.nodes) if state != "waiting" else ()
+            places = (self._meter.nodes[node.instance_id].place for node in nodes)
+            played.outcome.ran_in = list(dict.fromkeys((*played.outcome.ran_in, *places)))
+        self._meter.look()
+        sim.round()
+        self._meter.settle()
+        for played, state in states:
+            extend(played.outcome.spans, began, sim.elapsed, state)
+            if state != "waiting":
+                self._ran_at = max(self._ran_at, sim.elapsed)
+        finished = sum(piece.finished for job in sim.ray.jobs for piece in job.pieces)
+        if finished > self._finished:
+            self._finished, self._advanced_at = finished, max(self._advanced_at, sim.elapsed)
+        self._report = sim.report()
+        self._events.update(dict.fromkeys(self._report.events))
+
+    def _ending(self, limit: float) -> Ending | None:
+        sim, now, types = self._sim, self._sim.elapsed, self._cluster.node_types
+        if all(played.jobs for played in self._played) and not sim.ray.open_jobs:
+            # The idle nodes that the work leaves behind are part of its cost.
+            at_rest = len(sim.workers()) <= sum(node_type.min_workers for node_type in types.values())
+            overdue = now > self._advanced_at + self._patience + max(
+                idle_timeout(sim, name) for name in types
+            )
+            if at_rest or overdue or now >= limit or not sim.ledger.machines[sim.head_id].live:
+                return "finished"
+        elif not sim.ledger.machines[sim.head_id].live:
+            return "head_ended"
+        elif now >= limit:
+            return "time_limit"
+        else:
+            longest = max((played.work.run_seconds for played in self._played if played.state), default=0)
+            if now > min(self._ran_at, self._advanced_at + TRIES * longest) + self._patience:
+                return "stalled"
+        return None
