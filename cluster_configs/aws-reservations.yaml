@@ -11,7 +11,7 @@ provider:
     # Capacity reservations and Capacity Blocks alike. One that has ended is skipped, with a warning.
     - {name: paid-for, market: reserved, reservation_ids: [cr-0abc]}
     - {name: spot, market: spot, wait_seconds: 300}  # keep trying for five minutes before paying more
-    - {name: on-demand, market: on-demand, max_nodes: 4}
+    - {name: on-demand, market: on-demand, max_nodes: 4}  # the head is one of the four
   gang_scope: zone  # a gang that outgrows the reservation is topped up in the same zone
   prices: {m5.large: 0.11, p4d.24xlarge: 23.72}  # example figures, in on-demand USD an hour
   max_usd_per_hour: 150  # reserved nodes count as free

@@ -1,12 +1,17 @@
 """The parts of Ray's own AWS provider that we reuse. Its code imports boto3, so it is imported late."""
 
 import copy
+import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from ray_fallback_provider.backends.base import Instance
 from ray_fallback_provider.config.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_told_of_cloudwatch: set[tuple[str, str]] = set()  # cluster name and error code
 
 
 def bootstrap_aws(config: dict[str, Any]) -> dict[str, Any]:
@@ -33,9 +38,19 @@ def update_cloudwatch(
     """
     if instance.site.cloud != "aws" or instance.site.region != provider_section.get("region"):
         return
+    from botocore.exceptions import BotoCoreError, ClientError
     from ray.autoscaler._private.aws.cloudwatch.cloudwatch_helper import CloudwatchHelper
 
-    CloudwatchHelper(dict(provider_section), instance.id, cluster_name).update_from_config(is_head)
+    from ray_fallback_provider.backends.ec2.errors import classify
+
+    try:
+        CloudwatchHelper(dict(provider_section), instance.id, cluster_name).update_from_config(is_head)
+    except (BotoCoreError, ClientError) as error:
+        # Were it raised, the node would be terminated, and so would each one that was bought in its place.
+        refusal = classify(error).refusal
+        if (cluster_name, refusal.code) not in _told_of_cloudwatch:
+            _told_of_cloudwatch.add((cluster_name, refusal.code))
+            logger.warning("Nodes start without their CloudWatch settings: %s", refusal)
 
 
 def forget_clients() -> None:

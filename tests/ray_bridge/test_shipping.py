@@ -20,7 +20,8 @@ from ray.autoscaler._private.util import hash_runtime_conf, prepare_config
 from ray.autoscaler.node_provider import NodeProvider
 from ray.autoscaler.sdk import get_docker_host_mount_location
 
-from ray_fallback_provider.ray_bridge import shipping
+from ray_fallback_provider.backends import secrets
+from ray_fallback_provider.ray_bridge import credentials, shipping
 from ray_fallback_provider.ray_bridge.defaults import fill_defaults
 from tests.ray_bridge.images import cluster_config, make_python, make_wheel
 
@@ -97,8 +98,15 @@ class Machine(NodeProvider):
         (folder,) = self.bin.parent.glob("lib/*/site-packages")
         return {found.name: found.version for found in metadata.distributions(path=[str(folder)])}
 
+    def get_command_runner(self, *args, **kwargs):
+        runner = super().get_command_runner(*args, **kwargs)
+        credentials.send_with(runner, self.provider_config)
+        return runner
+
     def set_up(self, kind, **keys):
         config = fill_defaults(prepare_config(cluster_config(**keys)))
+        secrets.set_aside(config["provider"])
+        self.provider_config = config["provider"]
         shipping.stage(config["provider"], config["cluster_name"])
         NodeUpdater(
             node_id="i-1",
@@ -235,9 +243,16 @@ def test_in_docker_the_package_goes_into_the_container_beside_the_images_ray(mac
     docker.chmod(0o755)
     name = f"test-{uuid.uuid4().hex}"
     try:
-        machine.set_up("head", cluster_name=name, docker={"image": "ray", "container_name": "box"})
+        box, stated = {"image": "ray", "container_name": "box"}, {"aws_secret_access_key": "hunter2"}
+        machine.set_up("head", cluster_name=name, docker=box, provider={"aws_credentials": stated})
     finally:
         shutil.rmtree(get_docker_host_mount_location(name), ignore_errors=True)
     assert container.packages()["ray"] == OTHER_RAY
     assert shipping.DISTRIBUTION in container.packages()
     assert not {"ray", shipping.DISTRIBUTION} & machine.packages().keys()
+    [path] = secrets.files_of(machine.provider_config)
+    assert container.shell(f"stat -c %a {secrets.FOLDER} {path}; cat {path}").split() == [
+        "700",
+        "600",
+        "hunter2",
+    ]

@@ -13,7 +13,7 @@ from ray_fallback_provider.config import tags
 logger = logging.getLogger(__name__)
 
 _IDS_PER_CALL = 1000
-_STOPPING = "Idle nodes are terminated, not stopped"
+STOPPING = "Idle nodes are terminated, not stopped"
 _CANCELLING = "A persistent spot request may replace a node that was terminated"
 # One instance can be the cause of these, and it fails the whole call.
 _ONE_INSTANCES_FAULT = (
@@ -35,7 +35,7 @@ class Ender:
     def end(self, ids: Sequence[str], may_stop: bool) -> None:
         """Does all that it can, and then raises the first failure."""
         records, failures = self._ours(ids)
-        keep = {r.instance.id: r for r in records if may_stop and _can_stop(r)}
+        keep = {r.instance.id: r for r in records if may_stop and self._can_stop(r)}
         for one, error in self._stop(list(keep)).items():
             if _stop_again_later(keep[one], error):
                 failures[one] = error
@@ -47,6 +47,10 @@ class Ender:
         failures |= self._each("terminate_instances", "InstanceIds", ready)
         if failure := self._first_real(failures):
             raise failure
+
+    def _can_stop(self, record: Record) -> bool:
+        allowed = record.instance.is_head or not self._api.is_off(STOPPING)
+        return allowed and record.instance.market != "spot" and not record.capacity_block
 
     def _ours(self, ids: Sequence[str]) -> tuple[list[Record], Failures]:
         found = self._inventory.recall(ids)
@@ -65,7 +69,7 @@ class Ender:
     def _stop(self, ids: list[str]) -> Failures:
         failures = self._each("stop_instances", "InstanceIds", ids)
         if denied := next(filter(is_denied, failures.values()), None):
-            self._api.turn_off(_STOPPING, "ec2:StopInstances", denied)
+            self._api.turn_off(STOPPING, "ec2:StopInstances", denied)
         return failures
 
     def _cancel_spot_requests(self, records: list[Record]) -> Failures:
@@ -106,10 +110,6 @@ class Ender:
         ]
         gone = {one for one, r in self._inventory.fetch(unseen).items() if r.instance.state is State.GONE}
         return next((error for one, error in failures.items() if one not in gone), None)
-
-
-def _can_stop(record: Record) -> bool:
-    return record.instance.market != "spot" and not record.capacity_block
 
 
 def _stop_again_later(record: Record, error: CloudError) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ray_fallback_provider.backends.base import Instance, LaunchRequest, State
 from ray_fallback_provider.backends.ec2.api import Api
-from ray_fallback_provider.backends.ec2.errors import THROTTLED, TOKEN_SPENT
+from ray_fallback_provider.backends.ec2.ending import STOPPING
+from ray_fallback_provider.backends.ec2.errors import THROTTLED, TOKEN_SPENT, is_denied
 from ray_fallback_provider.backends.ec2.inventory import Inventory, Record
 from ray_fallback_provider.backends.ec2.requests import instance_tags, reservation_target, run_request
 from ray_fallback_provider.backends.errors import Action, CloudError, Refusal
@@ -58,6 +59,8 @@ class Starter:
             try:
                 self._api.call("start_instances", InstanceIds=ids)
             except CloudError as error:
+                if is_denied(error):  # or stopped nodes, and their disks, would pile up
+                    self._api.turn_off(STOPPING, "ec2:StartInstances", error)
                 if error.refusal.verdict.action is not Action.MOVE_ON or len(records) == 1:
                     raise
                 return self._salvage(request, error)

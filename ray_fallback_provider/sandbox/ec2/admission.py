@@ -101,7 +101,7 @@ def check_order(account: Account, order: Order) -> None:
         raise Ec2Error("InvalidAMIID.NotFound", f"The image id '[{params['ImageId']}]' does not exist")
     if "KeyName" in params and not account.has_key(where.region, params["KeyName"]):
         raise Ec2Error("InvalidKeyPair.NotFound", f"The key pair '{params['KeyName']}' does not exist")
-    if "IamInstanceProfile" in params and "iam:PassRole" in account.settings.denied:
+    if "IamInstanceProfile" in params and account.settings.denies("iam:PassRole"):
         raise Ec2Error("UnauthorizedOperation", "You are not authorized to perform iam:PassRole.")
     _check_network(account, order)
     _check_reservation(account, order)

@@ -88,7 +88,7 @@ class Api:
         # A launch meets these faults later, once its zone is known and it has been recorded.
         if action not in _LAUNCH_CALLS or request.values.get("DryRun") == "true":
             strike(self._ledger, Where("aws", region), *EVERY_CALL)
-        if f"{service}:{action}" in self.account.settings.denied:
+        if self.account.settings.denies(f"{service}:{action}"):
             raise Ec2Error("UnauthorizedOperation", f"You are not authorized to perform {service}:{action}.")
 
     def _route(self, region: str, service: str, action: str, request: Request) -> Response:

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 class Settings:
     strict: bool = False  # images, subnets, groups, keys and templates must exist before they are named
     denied: set[str] = field(default_factory=set)  # IAM actions, such as "ec2:CreateTags"
+    allowed: set[str] | None = None  # if given, every other action is denied
     not_sold: set[tuple[str, str]] = field(default_factory=set)  # instance type and zone
     quotas: dict[str, float] = field(default_factory=dict)  # what Service Quotas reports, by quota code
     stopping_seconds: float = 0
     page_size: int = 1000
+
+    def denies(self, action: str) -> bool:
+        return action in self.denied or (self.allowed is not None and action not in self.allowed)

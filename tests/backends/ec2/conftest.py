@@ -6,9 +6,11 @@ import pytest
 from ray_fallback_provider.backends.ec2.api import Api
 from ray_fallback_provider.clock import FakeClock
 from ray_fallback_provider.sandbox.clouds import environment, private_environment
+from ray_fallback_provider.sandbox.ec2 import standin
 from ray_fallback_provider.sandbox.ec2.standin import Ec2StandIn
 from ray_fallback_provider.sandbox.ledger import Ledger
 from ray_fallback_provider.sandbox.scenario import Scenario
+from ray_fallback_provider.sandbox.simulation import simulate
 from tests.backends.ec2.support import REGION, Prepared, cluster_file
 
 
@@ -84,3 +86,20 @@ def shared(_shared):
     aws.ledger.launch_calls.clear()
     aws.ledger.calls.clear()
     aws.settings.__init__()
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """Those of the stand-in that `up` starts."""
+    settings = standin.Settings()
+    monkeypatch.setattr(standin, "Settings", lambda: settings)
+    return settings
+
+
+@pytest.fixture
+def up(settings):
+    """Starts a cluster under Ray's real autoscaler."""
+    with ExitStack() as stack:
+        yield lambda config, **scenario: stack.enter_context(
+            simulate(config, Scenario(**scenario), boot_seconds=10)
+        )

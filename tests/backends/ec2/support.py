@@ -89,3 +89,11 @@ def workers_of(config, pool):
 
 def ids(instances):
     return [instance.id for instance in instances]
+
+
+def run(sim, *jobs, seconds=120):
+    assert sim.until(lambda: all(job.running for job in jobs), seconds), sim.messages()
+
+
+def stopped(sim):
+    return [machine for machine in sim.ledger.machines.values() if machine.state == "stopped"]
