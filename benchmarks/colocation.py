@@ -1,11 +1,11 @@
 """Starts many Ray clusters on one host at the same moment, with this package and with Ray's defaults.
 
-    python benchmarks/colocation.py                      # 20 under `isolate`, and a few of each other kind
+    python benchmarks/colocation.py                      # every kind; it needs 12 GiB of memory
     python benchmarks/colocation.py isolate=4 --json
 
-Each cluster is a job of 2 CPUs and 2 GiB, as Slurm would describe it. It runs one task and then waits, so that
-all are measured while all are up. The run has its own network, processes and mounts (Linux only), in which the
-kernel's list of processors is replaced: Ray, gRPC and Python then see a host of `--host-cores`.
+Each cluster is a job of 2 CPUs and 2 GiB, as Slurm would describe it. It runs one task and then waits, so
+that all are measured while all are up. The run has its own network, processes and mounts (Linux only), in
+which the kernel's list of processors is replaced: Ray, gRPC and Python then see a host of `--host-cores`.
 """
 
 import argparse
@@ -29,7 +29,10 @@ KINDS = {
     "node": "ray start --head on a private node",
     "start": "ray start --head, Ray's defaults",
 }
-DEFAULT_COUNTS = ["isolate=20", "init=1", "node=3", "start=3"]
+BESIDE = {"isolate": "init", "node": "start"}
+# With Ray's defaults each cluster takes gigabytes, so `init` runs once. Of `start`, one gets the port.
+DEFAULT_COUNTS = ["isolate=20", "init=1", "node=3", "start=20"]
+SPARE_BYTES = 1 << 30
 JOB = {"SLURM_JOB_ID": "1", "SLURM_CPUS_ON_NODE": "2", "SLURM_MEM_PER_NODE": "2048"}
 INSIDE = "COLOCATION_BENCHMARK_INSIDE"
 MARK = "COLOCATION_BENCHMARK_CLUSTER"
@@ -66,14 +69,20 @@ def launch(kind: str, mark: str, folder: Path, stack: contextlib.ExitStack) -> s
     isolate = [sys.executable, "-m", "ray_fallback_provider", "isolate", "--", *driver]
     if kind == "node":
         environ = stack.enter_context(Node(folder / mark, "127.0.0.1", 2)).environment(environ)
-    log = stack.enter_context(open(folder / f"{mark}.log", "wb"))
     words = {"isolate": isolate, "init": driver}.get(kind, head)
-    return subprocess.Popen(words, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    with open(folder / f"{mark}.log", "wb") as log:
+        return subprocess.Popen(words, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
 
 def started_here() -> list[psutil.Process]:
     """All but the benchmark itself, since the namespace holds nothing else. Keepers count too."""
     return [process for process in psutil.process_iter() if process.pid not in (1, os.getpid())]
+
+
+def kill_all() -> None:
+    for process in started_here():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def footprint(marks: set[str]) -> tuple[int, int]:
@@ -100,6 +109,9 @@ def measure(kind: str, count: int, folder: Path, timeout: float) -> Result:
         while time.monotonic() - began < timeout:
             if all(jobs[mark].poll() is not None for mark in jobs.keys() - up()):
                 break
+            if psutil.virtual_memory().available < SPARE_BYTES:
+                kill_all()
+                sys.exit(f"this machine has too little free memory for {kind}={count}; give a smaller count")
             time.sleep(0.5)
         seconds, running = time.monotonic() - began, up()
         threads, memory = footprint(running)
@@ -107,9 +119,7 @@ def measure(kind: str, count: int, folder: Path, timeout: float) -> Result:
         for mark in running:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 jobs[mark].wait(120)
-    for process in started_here():
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    kill_all()
 
     reports = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
     seen = [node for report in reports.values() for node in report["nodes"]]
@@ -153,6 +163,28 @@ def parse_count(text: str) -> tuple[str, int]:
     return kind, int(count)
 
 
+def print_table(results: list[Result]) -> None:
+    by_kind = {result.kind: result for result in results}
+    print("| Each cluster | Succeeded | Threads each | MiB each | Threads, of Ray's | Seconds |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for r in results:
+        stock = by_kind.get(BESIDE.get(r.kind, ""))
+        share = (
+            f"{r.threads_each / stock.threads_each:.1%}"
+            if r.threads_each and stock and stock.threads_each
+            else ""
+        )
+        cells = [
+            KINDS[r.kind],
+            f"{r.succeeded} of {r.clusters}",
+            r.threads_each,
+            r.mib_each,
+            share,
+            round(r.seconds),
+        ]
+        print(f"| {' | '.join(str(cell or '-') for cell in cells)} |")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("counts", nargs="*", type=parse_count, metavar="KIND=COUNT", help=", ".join(KINDS))
@@ -160,7 +192,8 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each kind")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if INSIDE not in os.environ:
+    # Only as the child of a new process 1, since the clean-up ends every process that it sees.
+    if INSIDE not in os.environ or os.getppid() != 1:
         unshare = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
         unshare += ["--map-root-user"] if os.getuid() else []
         # The shell is process 1, which reaps orphans: dead daemons would look alive otherwise.
@@ -176,11 +209,8 @@ def main() -> int:
     if options.json:
         print(json.dumps([asdict(result) for result in results], indent=2))
     else:
-        print(f"{'':36}{'Succeeded':>10}{'Threads each':>14}{'MiB each':>10}{'Seconds':>9}")
-        for r in results:
-            figures = f"{r.threads_each or '-':>14}{r.mib_each or '-':>10}{r.seconds:>9.0f}"
-            print(f"{KINDS[r.kind]:36}{f'{r.succeeded} of {r.clusters}':>10}{figures}")
-    return int(any(r.succeeded < r.clusters for r in results if r.kind in ("isolate", "node")))
+        print_table(results)
+    return int(any(r.succeeded < r.clusters for r in results if r.kind in BESIDE))
 
 
 if __name__ == "__main__":
