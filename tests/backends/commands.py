@@ -1,5 +1,6 @@
 """Ray's own `up` and `down`, in this process and on the running stand-ins. No node runs anything."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -44,3 +45,4 @@ class Commands:
             command(str(self.file), *arguments)
         finally:
             providers._clear_provider_cache()
+            gc.collect()  # Ray leaves a temporary file open, in a folder that goes with the stand-ins

@@ -9,7 +9,8 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from ray_fallback_provider.ray_bridge import shipping
-from ray_fallback_provider.ray_bridge.defaults import PACKING, fill_defaults
+from ray_fallback_provider.ray_bridge.defaults import DEFAULTS, PACKING, fill_defaults
+from tests.manual import ROOT, Page
 from tests.ray_bridge.images import cluster_config
 
 STOCK = yaml.safe_load((Path(ray.autoscaler.__file__).parent / "aws" / "defaults.yaml").read_text())
@@ -138,3 +139,10 @@ def test_the_heads_config_names_no_path_of_the_launcher(monkeypatch):
     config["provider"]["_config_cache_path"] = "/laptop/cache"
     assert "/laptop" not in str(shipping.prepare_for_head(config))
     assert os.environ["RAY_UP_enable_autoscaler_v2"] == "1"  # noqa: SIM112
+
+
+def test_the_manual_shows_these_defaults():
+    [block] = [b for b in Page(ROOT / "docs/installing.md").blocks if "head_start_ray_commands" in b.text]
+    shown = yaml.safe_load(block.text)
+    assert shown.pop("auth") == filled()["auth"]
+    assert shown == {key: DEFAULTS[key] for key in shown}

@@ -1,7 +1,9 @@
 """A cluster's life on EC2: Ray's own `up` and `down`, and its real autoscaler between them."""
 
+import re
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import pytest
@@ -104,6 +106,19 @@ def test_r20_a_worker_that_is_still_stopping_goes_to_one_of_two_launches(up, set
     run(sim, *jobs)
     assert old in sim.workers()
     assert len(sim.workers()) == len(sim.ledger.machines) - 1 == 2
+
+
+def test_in_docker_a_workers_labels_go_into_its_container(up):
+    sim = up(cluster(), capacity=[{"zone": A, "instance_type": SMALL}])
+    run(sim, sim.ray.tasks(GPU))
+    sent, docker = [], {"image": "ray", "container_name": "box"}
+    shell = SimpleNamespace(check_call=lambda words, **_: sent.append(" ".join(words)))
+    runner = sim.provider.get_command_runner(
+        "", sim.workers()[0].id, sim.config["auth"], "test", shell, True, docker
+    )
+    runner.run("ray start", environment_variables={})
+    inside = sent[-1].partition("docker exec")[2]
+    assert re.search(f"RAY_OVERRIDE_LABELS=.*{labels.ZONE}[^,]*{B}.*ray start", inside), sent
 
 
 def far_flung(up):
