@@ -17,8 +17,8 @@ install = { test -x $(1)/bin/pip || $(PYTHON) -m venv $(1); } && \
 	{ { command -v uv >/dev/null && uv pip install --quiet --compile-bytecode --python $(1)/bin/python $(2); } || \
 	$(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2); }
 
-.PHONY: help setup demo test test-quick test-slow test-cluster test-extra test-rays test-install lint \
-	benchmark demo-picture clean
+.PHONY: help setup demo test test-quick test-slow test-cluster test-extra test-faults test-train \
+	test-rays test-install lint benchmark demo-picture clean
 .NOTPARALLEL:
 
 help:  ## List these targets
@@ -50,6 +50,13 @@ test-cluster: setup  ## The tests with real raylets, one at a time
 
 test-extra: setup  ## The tests that CI has no time for
 	$(PYTEST) -m extra $(ARGS)
+
+test-faults: setup  ## The fault simulation at full length: in memory, then through the clouds' real clients
+	$(OFFLINE) $(BIN)/python -m tests.simulation --seeds 1200 --processes 2
+	$(OFFLINE) $(BIN)/python -m tests.simulation --seeds 90 --stand-ins --processes 2
+
+test-train: setup  ## Ray Train with Ray Data, in every pairing of their versions
+	$(PYTEST) tests/cluster/test_train.py $(ARGS)
 
 # The bounds in pyproject.toml, as "ray[default]>=OLDEST,<LIMIT". The newest is the last before the limit.
 OLDEST_RAY := $(shell sed -n 's/.*"ray\[default\]>=\([0-9.]*\),.*/\1/p' pyproject.toml)
