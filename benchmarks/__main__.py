@@ -1,12 +1,23 @@
-"""Runs the benchmarks, and prints each as a Markdown table. Exits with 1 if a target is missed."""
+"""Runs the benchmarks, and prints their tables. Exits with 1 if a target is missed."""
 
 import argparse
 import logging
+import os
+import platform
+import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 from benchmarks import capacity, packing, speed
 
-PARTS = ("packing", "speed", "scale", "capacity")
+PARTS = ("packing", "speed", "scale", "capacity", "colocation")
+
+
+def colocation() -> list[str]:
+    """In a process of its own, since it moves itself into new namespaces."""
+    failed = subprocess.run([sys.executable, Path(__file__).with_name("colocation.py")]).returncode
+    return ["every isolated cluster succeeds"] if failed else []
 
 
 def main() -> int:
@@ -22,7 +33,9 @@ def main() -> int:
         "speed": lambda: speed.beside_ray(options.seed),
         "scale": lambda: speed.at_scale(options.seed),
         "capacity": capacity.main,
+        "colocation": colocation,
     }
+    print(f"Ray {version('ray')}, Python {platform.python_version()}, {os.cpu_count()} cores.")
     missed = []
     for part in options.parts or PARTS:
         print(f"\n## {part}\n", flush=True)

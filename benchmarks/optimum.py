@@ -1,4 +1,4 @@
-"""The exact optimum, by an integer program over every way to fill a node. It shares no code with the planner."""
+"""The exact optimum: an integer program over every way to fill a node, with no code of the planner's."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

@@ -33,7 +33,7 @@ from ray_fallback_provider.sandbox.simulation.memory import MemoryClouds
 NODES, GANGS, TASKS, TASKS_A_GROUP = 1000, 100, 1000, 50
 MIN_SPEEDUP = 20
 MAX_GROWTH = 15  # at ten times the size
-REPEATS = 3
+REPEATS = 5
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _instance(number: int, node_type: str, total: dict[str, float], free: dict[s
 
 @contextmanager
 def our_scheduler(request: Any) -> Iterator[tuple[FallbackScheduler, Launcher]]:
-    """On an in-memory cloud that holds the request's instances. Launch calls, which have threads, never run."""
+    """On an in-memory cloud that holds the request's instances. Launch calls have threads, and never run."""
     cluster = Cluster.from_config(workloads.our_config(MACHINES))
     clouds = MemoryClouds(Ledger())
     for instance in request.current_instances:
@@ -149,6 +149,15 @@ def stock_round(request: Any) -> Round:
     return Round(seconds, {launch.instance_type: launch.count for launch in reply.to_launch}, waiting)
 
 
+def gpus_lacking(request: Any) -> int:
+    """What is wanted less what is free: no plan that serves everything can buy fewer."""
+    wanted = sum(e.count * e.request.resources_bundle.get("GPU", 0) for e in request.resource_requests)
+    gangs = request.gang_resource_requests
+    wanted += sum(bundle.resources_bundle.get("GPU", 0) for gang in gangs for bundle in gang.requests)
+    free = sum(each.ray_node.available_resources.get("GPU", 0) for each in request.current_instances)
+    return int(wanted - free)
+
+
 def _median_round(request: Any) -> Round:
     return sorted((our_round(request) for _ in range(REPEATS)), key=lambda each: each.seconds)[REPEATS // 2]
 
@@ -156,10 +165,8 @@ def _median_round(request: Any) -> Round:
 def beside_ray(seed: int) -> list[str]:
     request = make_request(seed, 1)
     own, stock = _median_round(request), stock_round(request)
-    print(
-        f"| {NODES:,} nodes, {GANGS} gangs, {TASKS:,} tasks | CPU time | GPUs bought | USD an hour | Unserved |"
-    )
-    print("|---|---|---|---|---|")
+    print(f"| {NODES:,} nodes, {GANGS} gangs, {TASKS:,} tasks | CPU time | GPUs | USD an hour | Unserved |")
+    print(f"|---|---|---|---|---|\n| Lower bound | | {gpus_lacking(request):,} | | |")
     for name, each in (("Stock Ray", stock), ("This provider", own)):
         gpus, usd = workloads.totals(each.bought)
         print(f"| {name} | {each.seconds:.2f} s | {gpus:,} | {usd:,.0f} | {each.waiting} |")
@@ -167,7 +174,7 @@ def beside_ray(seed: int) -> list[str]:
     targets = {
         f"at least {MIN_SPEEDUP} times as fast": stock.seconds >= MIN_SPEEDUP * own.seconds,
         "no more GPUs than Ray buys": workloads.totals(own.bought)[0] <= workloads.totals(stock.bought)[0],
-        "all demand served": not own.waiting,
+        "all demand served": not own.waiting and workloads.totals(own.bought)[0] >= gpus_lacking(request),
     }
     return [target for target, met in targets.items() if not met]
 
@@ -184,6 +191,6 @@ def at_scale(seed: int) -> list[str]:
         print(f"| {sizes} | {own.seconds:.2f} s | {peak / 2**20:.0f} MiB | {gpus:,} |", flush=True)
     growth = {name: large / small for name, small, large in zip(("time", "memory"), *figures, strict=True)}
     print(
-        f"\nTen times the size takes {growth['time']:.1f} times the time and {growth['memory']:.1f} times the memory."
+        "\nTen times the size: {time:.1f} times the time and {memory:.1f} times the memory.".format(**growth)
     )
     return [f"{name} grows about linearly" for name, factor in growth.items() if factor > MAX_GROWTH]

@@ -18,7 +18,9 @@ def show(report: Json) -> None:
     if report["launches"]:
         _launches("Would launch", report["launches"], with_demand=len(report["demands"]) > 1)
         total = report["total"]
-        gpus = f", {total['gpus']:g} GPUs ({total['idle_gpus']:g} idle)" if total["gpus"] else ""
+        gpus = (
+            f", {counted(round(total['gpus']), 'GPU')} ({total['idle_gpus']:g} idle)" if total["gpus"] else ""
+        )
         cost = total["usd_per_hour"]
         price = "price unknown" if cost is None else f"{usd(cost)} an hour"
         say(f"In all: {counted(total['nodes'], 'node')}{gpus}, {price}.", colour="green")

@@ -42,7 +42,9 @@ class Gangs:
     def values(self, topology: str) -> list[str]:
         """Every value that the label has or could have, those of the offerings first."""
         if topology not in self._values:
-            labels = (thing.labels for thing in (*self.draft.cluster.offerings, *self.draft.existing))
+            labels = [o.labels for o in self.draft.cluster.offerings] + [
+                r.labels for r in self.draft.existing
+            ]
             self._values[topology] = list(
                 dict.fromkeys(each[topology] for each in labels if topology in each)
             )

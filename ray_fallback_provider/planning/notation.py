@@ -24,7 +24,8 @@ class NotationError(ValueError):
 
 def parse_bundles(text: str, selectors: tuple[Selector, ...] = ()) -> Bundles:
     """Reads `4x{GPU: 8, memory: 64GiB} + {CPU: 2}`. Every bundle gets `selectors`."""
-    terms, position = [], 0
+    terms: list[tuple[Bundle, int]] = []
+    position = 0
     while position < len(text) or not terms:
         term = _TERM.match(text, position)
         if term is None:

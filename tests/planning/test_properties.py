@@ -195,7 +195,7 @@ def check_stable(planner, snapshot, plan):
 
 
 def check_stable_without_hints(planner, snapshot, plan):
-    """A replacement is known only by its hint, and where work waits another split of the room may be found."""
+    """A replacement is known only by its hint, and where work waits the room may be split anew."""
     if not plan.waiting:
         assert not planner.plan_snapshot(
             replace(after(snapshot, plan, hints=False), replacements=())

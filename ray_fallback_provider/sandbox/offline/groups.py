@@ -48,7 +48,7 @@ class Seller:
             except (AttributeError, KeyError, TypeError):  # only the clouds' own clients validate these keys
                 raise ConfigError.at(
                     ("available_node_types", name, "node_config"),
-                    f"has a value of the wrong kind, here or in pool {pool.name}",
+                    "has a value of the wrong kind, here or in a pool's `node_config`",
                     "`ray-fallback check --cloud` names it.",
                 ) from None
         return [group for group in groups if group.places]
