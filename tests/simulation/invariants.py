@@ -43,15 +43,16 @@ class Referee:
         self.live = {machine.id for machine in sim.ledger.live()}
         self.overdue = Counter()  # unhindered seconds, by invariant and id
         self.struck = set()  # ids of machines that the storm itself ended
-        self.checked_at = sim.clock.now()
+        self.began = self.checked_at = sim.clock.now()
         sim.ledger.watchers.append(self._changed)
         sim.on_step.insert(0, self._called)
         sim.on_round.append(self.check)
 
     def flag(self, invariant, detail):
         """Noted and not raised, since the provider would take an exception for a fault of the cloud."""
-        elapsed = self.sim.clock.now() - self.sim.ledger.started_at
-        self.violations.append(Violation(invariant, f"{detail} ({elapsed:.0f} s into the scenario)"))
+        self.violations.append(
+            Violation(invariant, f"{detail} (at {self.sim.clock.now() - self.began:.0f} s)")
+        )
 
     def check(self):
         now = self.sim.clock.now()
@@ -180,9 +181,8 @@ class Referee:
 
     def _hindered(self, machine):
         """Whether the provider may be unable to see or end this machine now."""
-        elapsed = self.sim.clock.now() - self.sim.ledger.started_at
         blinded = any(
-            fault.kind in _BLINDING and fault.after_seconds <= elapsed < fault.until_seconds
+            fault.kind in _BLINDING and fault.after_seconds <= self.sim.elapsed < fault.until_seconds
             for fault in self.sim.ledger.scenario.faults
         )
         unsettled = self.sim.clock.now() - self.answered_at < 30  # more than the longest pause between tries
@@ -190,7 +190,7 @@ class Referee:
 
     def _overdue(self, invariant, machine, offends, seconds):
         key = invariant, machine.id
-        self.overdue[key] = self.overdue[key] + seconds if offends and not self._hindered(machine) else 0
+        self.overdue[key] = self.overdue[key] + seconds * (not self._hindered(machine)) if offends else 0
         return self.overdue[key]
 
     def _check_tracking(self, seconds):
@@ -213,9 +213,11 @@ class Referee:
                 self.flag("part of a gang", f"{id_} is held for a gang that is not whole")
 
     def _has_room(self, gang):
-        size, slots = gang.pieces[0].resources["GPU"], 0
+        piece, slots = gang.pieces[0], Counter()
+        size = piece.resources["GPU"]
         for machine in self.sim.workers():
-            node = self.sim.ray.node_on(machine.id)
-            fits = (node.free["GPU"] if node else gpus_of(machine.where.instance_type)) // size
-            slots += min(fits, 1) if gang.strategy == "STRICT_SPREAD" else fits
-        return slots >= gang.pending
+            zone, node = {labels.ZONE: machine.where.zone}, self.sim.ray.node_on(machine.id)
+            if all(requirement.met_by(zone) for selector in piece.selectors for requirement in selector):
+                fits = (node.free["GPU"] if node else gpus_of(machine.where.instance_type)) // size
+                slots[zone.get(gang.topology)] += min(fits, 1) if gang.strategy == "STRICT_SPREAD" else fits
+        return max(slots.values(), default=0) >= gang.pending

@@ -20,7 +20,8 @@ class Narrator:
 
     def say(self, *lines):
         for record in self.sim.log[self.logged :]:
-            print(f"{'':8}log: {record.getMessage()}")
+            if not record.getMessage().startswith("Dropping the empty legacy field"):
+                print(f"{'':8}log: {record.getMessage()}")
         self.logged = len(self.sim.log)
         for line in lines:
             print(f"{self.sim.clock.now() - self.start:6.1f}  {line}")

@@ -77,8 +77,8 @@ def _weather(sim, storm, referee, tally):
 
     sim.set_scenario(storm.scenario)
     sim.on_step.append(trouble)
-    while (elapsed := sim.clock.now() - sim.ledger.started_at) < storm.seconds:
-        while arrivals and arrivals[0].at <= elapsed:
+    while sim.elapsed < storm.seconds:
+        while arrivals and arrivals[0].at <= sim.elapsed:
             arrival = arrivals.pop(0)
             if job := arrival.submit(sim.ray):
                 jobs[job] = arrival

@@ -1,0 +1,112 @@
+"""Bugs to plant in the provider, each with the invariant that must catch it."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from unittest.mock import patch
+
+from ray_fallback_provider.backends.ec2 import inventory as ec2
+from ray_fallback_provider.config import labels, tags
+from ray_fallback_provider.launching import claims
+from ray_fallback_provider.launching.launcher import Launcher
+from ray_fallback_provider.launching.moves.returns import Returns
+from ray_fallback_provider.launching.parts import Parts
+from ray_fallback_provider.launching.shortages import Shortages
+from ray_fallback_provider.planning.limits import Limits
+from ray_fallback_provider.provider import FallbackNodeProvider
+
+
+@dataclass(frozen=True)
+class Bug:
+    invariant: str
+    plant: Callable  # gives a context manager
+    seed: int  # one that is known to show it
+    memory: bool = True
+
+
+def _around(owner, name, wrapper):
+    """`wrapper` takes the real function, and then its arguments."""
+    real = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **kwargs: wrapper(real, *args, **kwargs))
+
+
+def a_retry_takes_a_new_token():
+    class Forgetful:
+        def __init__(self, backend):
+            self.launch = lambda request: backend.launch(replace(request, token=str(uuid.uuid4())))
+
+    return _around(claims, "send", lambda send, backend, *args, **kw: send(Forgetful(backend), *args, **kw))
+
+
+def limits_leave_out_booting_nodes():
+    def of(real, cluster, snapshot):
+        return real(cluster, replace(snapshot, nodes=tuple(node for node in snapshot.nodes if node.joined)))
+
+    return _around(Limits, "of", of)
+
+
+def the_spend_cap_is_ignored():
+    def of(real, cluster, snapshot):
+        provider = cluster.provider.model_copy(update={"max_usd_per_hour": None})
+        return real(replace(cluster, provider=provider), snapshot)
+
+    return _around(Limits, "of", of)
+
+
+def parts_are_never_given_back():
+    return patch.object(Parts, "_held_too_long", lambda *_, **__: False)
+
+
+def ray_is_not_shown_other_regions():
+    def hidden(real, launcher, instance):
+        return real(launcher, instance) or instance.site != launcher.context.inventory.home
+
+    return _around(Launcher, "_hidden", hidden)
+
+
+def shortages_never_expire():
+    def record(real, shortages, offering, refusal, *args):
+        real(shortages, offering, replace(refusal, verdict=replace(refusal.verdict, seconds=1e9)), *args)
+
+    return _around(Shortages, "record", record)
+
+
+def labels_name_the_first_zone():
+    def labels_of(real, provider, node_id):
+        true = real(provider, node_id)
+        return {**true, labels.ZONE: true[labels.ZONE][:-1] + "a"}
+
+    return _around(FallbackNodeProvider, "labels_of", labels_of)
+
+
+def a_return_does_not_drain():
+    def advance(real, returns, move):
+        if move.new in returns._c.seen.raylets:
+            returns._c.reaper.terminate([move.old])
+        else:
+            real(returns, move)
+
+    return _around(Returns, "_advance", advance)
+
+
+def ec2_matches_the_cluster_by_prefix():
+    def init(real, inventory, api, site, name):
+        real(inventory, api, site, name)
+        describe = inventory._describe
+        inventory._describe = lambda c: describe({**c, "Values": [f"{value}*" for value in c["Values"]]})
+        inventory.owns = lambda record: record.instance.tags[tags.CLUSTER].startswith(name)
+
+    return _around(ec2.Inventory, "__init__", init)
+
+
+BUGS = [
+    Bug("double launch", a_retry_takes_a_new_token, 19),
+    Bug("limit", limits_leave_out_booting_nodes, 1),
+    Bug("limit", the_spend_cap_is_ignored, 19),
+    Bug("part of a gang", parts_are_never_given_back, 9),
+    Bug("untracked", ray_is_not_shown_other_regions, 3),
+    Bug("demand unserved", shortages_never_expire, 30),
+    Bug("labels", labels_name_the_first_zone, 0),
+    Bug("work lost", a_return_does_not_drain, 10),
+    Bug("another cluster", ec2_matches_the_cluster_by_prefix, 0, memory=False),
+]
