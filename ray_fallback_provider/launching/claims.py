@@ -100,8 +100,10 @@ class Claims:
     def make(self, launches: Sequence[Launch]) -> None:
         """Journal these, and queue their calls."""
         claims: list[Claim] = []
+        reuse = launches and self._c.cluster.provider.cache_stopped_nodes is not False
+        cached = [i for i in self._c.fleet.all() if i.state is State.STOPPED] if reuse else []
         for launch in launches:
-            claims += self._split(launch, [*self.open.values(), *claims])
+            claims += self._split(launch, cached, [*self.open.values(), *claims])
         self._entries.update({claim.entry.token: claim.entry for claim in claims})
         written = not claims or self._write()
         for claim in claims:
@@ -128,12 +130,11 @@ class Claims:
         self._cold = {id: at for id, at in self._cold.items() if now - at < COLD_SECONDS}
         self._write()
 
-    def _split(self, launch: Launch, others: Sequence[Claim]) -> list[Claim]:
+    def _split(self, launch: Launch, cached: Sequence[Instance], others: Sequence[Claim]) -> list[Claim]:
         """Stopped instances first, in a call of their own. An all-or-nothing launch stays one call."""
         c, offering = self._c, launch.offering
         taken = {*self._cold, *(id for claim in others for id in claim.entry.restart)}
         wanted = launch_tags(c.cluster.name, offering, "", tags.WORKER)
-        cached = [] if c.cluster.provider.cache_stopped_nodes is False else c.fleet.all()
         stopped = [id for id in restartable(cached, offering, wanted) if id not in taken][: launch.count]
         if launch.whole and len(stopped) < launch.count:
             stopped = []

@@ -1,5 +1,6 @@
 """Takes the place of Ray's scheduler. It tells Ray what to remove, and never what to launch."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -61,7 +62,7 @@ class FallbackScheduler:
                 i for i in request.current_instances if i.im_instance.status in _COMING_OR_RUNNING
             ],
         )
-        if not _may_remove(bare):
+        if (bare := _narrowed(bare)) is None:
             return []
         kept = self._launcher.kept()
         ids = {i.im_instance.instance_id: i.cloud_instance_id for i in request.current_instances}
@@ -92,26 +93,34 @@ def _observe(request: Any) -> Observation:
     )
 
 
-def _may_remove(request: Any) -> bool:
-    """Ray's scheduler copies every node several times, so it is spared the rounds with nothing to do."""
+def _narrowed(request: Any) -> Any | None:
+    """Ray's scheduler copies each node six times, so it is shown only those that it might remove, if any."""
     types, instances = request.node_type_configs, request.current_instances
-    workers = [i for i in instances if i.im_instance.node_kind != NodeKind.HEAD]
-    counts = dict.fromkeys(types, 0)
-    for instance in instances:
-        counts[instance.im_instance.instance_type] += 1
-
-    def idle(instance: Any) -> bool:
-        own = types[instance.im_instance.instance_type].idle_timeout_s
-        timeout = request.idle_timeout_s if own is None else own
-        node = instance.ray_node
-        return node is not None and timeout is not None and node.idle_duration_ms > timeout * 1000
-
-    return (
+    counts = Counter(instance.im_instance.instance_type for instance in instances)
+    if (
         getattr(request, "pending_idle_timeout_s", None) is not None
         or len(instances) > (request.max_num_nodes or len(instances))
         or any(count > types[name].max_worker_nodes for name, count in counts.items())
-        or any(map(idle, workers))
-    )
+    ):
+        return request
+
+    idle, others = [], Counter[str]()
+    for instance in instances:
+        record, node = instance.im_instance, instance.ray_node
+        own = types[record.instance_type].idle_timeout_s
+        timeout = request.idle_timeout_s if own is None else own
+        is_worker = record.node_kind != NodeKind.HEAD
+        if is_worker and node is not None and timeout is not None and node.idle_duration_ms > timeout * 1000:
+            idle.append(instance)
+        elif node is not None or record.status != Instance.RAY_RUNNING:  # Ray does not count a stale record
+            others[record.instance_type] += 1
+    if not idle:
+        return None
+    floors = {
+        name: replace(each, min_worker_nodes=max(0, each.min_worker_nodes - others[name]))
+        for name, each in types.items()
+    }
+    return replace(request, current_instances=idle, node_type_configs=floors)
 
 
 def _add_infeasible(reply: SchedulingReply, request: Any, keys: Collection[str]) -> None:

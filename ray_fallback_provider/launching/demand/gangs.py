@@ -79,7 +79,7 @@ class GangMemory:
 
     def _admit(self, gang: Gang, group_id: str, now: float) -> None:
         for key, known in self._known.items():
-            if known.layouts == gang.layouts and not (known.pending or known.placed):
+            if not (known.pending or known.placed) and known.layouts == gang.layouts:
                 if not known.was_placed:
                     self._known[key] = _Known(gang.layouts, group_id, now)
                     return
