@@ -17,6 +17,8 @@ LOOK_BACK_SECONDS = 30.0
 # A queue that looked free and was not is disbelieved for this long, or we would go round in circles.
 DISBELIEVE_SECONDS = 900.0
 MIN_WAIT_SECONDS = 5.0  # even on a free partition, a job is pending until Slurm's scheduler has run
+REPLACEMENT_WAIT_SECONDS = 30.0  # the node that it replaces is about to end
+REPLACEMENT_PREFIX = "replacement:"
 
 
 def patience(offering: Offering) -> float:
@@ -124,10 +126,11 @@ class Queues:
             self._room = {}
 
     def _learn_demand(self, plan: Plan) -> None:
-        """After a restart, only the plan knows what a job is for."""
+        """After a restart, or once other work has inherited a job, only the plan knows what it is for."""
         for instance in self.queued():
-            if not self._demand.get(instance.id):
-                keys = [key for key, ids in plan.hosts.items() if instance.id in ids]
+            known = self._demand.get(instance.id)
+            keys = [key for key, ids in plan.hosts.items() if instance.id in ids]
+            if not known or (keys and known.keys().isdisjoint(keys)):
                 node_type = self._c.cluster.node_types.get(instance.node_type)
                 if not keys and node_type and node_type.min_workers:
                     keys = [MIN_WORKERS_KEY.format(node_type.name)]
@@ -136,7 +139,13 @@ class Queues:
     def _overdue(self) -> dict[str, Offering]:
         c, now = self._c, self._c.clock.now()
         offerings = ((i, c.inventory.offering_of(i)) for i in self.queued() if self._demand.get(i.id))
-        return {i.id: o for i, o in offerings if o and now - self._since.get(i.id, now) >= patience(o)}
+        return {
+            i.id: o for i, o in offerings if o and now - self._since.get(i.id, now) >= self._patience(i.id, o)
+        }
+
+    def _patience(self, id: str, offering: Offering) -> float:
+        replaces = any(key.startswith(REPLACEMENT_PREFIX) for key in self._demand[id])
+        return min(patience(offering), REPLACEMENT_WAIT_SECONDS) if replaces else patience(offering)
 
     def _full(self, overdue: dict[str, Offering]) -> dict[str, Stock]:
         last = max(offering.pool_index for offering in overdue.values())

@@ -135,3 +135,27 @@ def test_a_restarted_autoscaler_still_leaves_a_full_queue(in_memory):
 
     assert sim.until(lambda: job.running, 150)
     assert held(sim) == {"p2": 2} and not in_line(sim) and len(sim.launch_calls) == 2
+
+
+def test_a_replacement_moves_on_from_a_full_queue_before_the_notice_ends(in_memory):
+    sim = on_slurm(in_memory, [{**FIRST, "wait_seconds": 200}, SECOND], busy("p1"))
+    job = sim.ray.tasks(GPU, 1)
+    assert sim.until(lambda: job.running, 300)
+    (old,) = sim.workers()
+
+    old.ends_at = sim.clock.now() + 600  # its time limit, of which the last quarter is notice
+    sim.run(580)
+
+    assert held(sim) == {"p2": 2} and not in_line(sim) and len(sim.launch_calls) == 4
+
+
+def test_work_inherits_the_place_in_line_of_its_nodes_replacement(in_memory):
+    sim = on_slurm(in_memory, [FIRST], [])
+    job = sim.ray.tasks(GPU, 1)
+    assert sim.until(lambda: job.running, 60)
+    sim.set_scenario(capacity=busy("p1"))
+
+    sim.workers()[0].ends_at = sim.clock.now() + 600
+    sim.run(1200)
+
+    assert in_line(sim) == {"p1": 1} and len(sim.launch_calls) == 2

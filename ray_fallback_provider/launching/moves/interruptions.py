@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ray_fallback_provider.backends.base import Instance, Notice
+from ray_fallback_provider.backends.base import Instance, Notice, State
 from ray_fallback_provider.backends.errors import Scope
 from ray_fallback_provider.config import labels
 from ray_fallback_provider.launching.context import Context
 from ray_fallback_provider.launching.demand.pending import Pending
 from ray_fallback_provider.launching.moves.rules import same
 from ray_fallback_provider.launching.observation import Raylet
+from ray_fallback_provider.launching.queues import REPLACEMENT_PREFIX
 from ray_fallback_provider.planning.demand import Bundle, Replacement, Selector
 from ray_fallback_provider.planning.fit import place_on
 
@@ -62,7 +63,7 @@ class Interruptions:
         return [
             loss.replacement
             for id, loss in self._losses.items()
-            if loss.replacement and self._c.alive(id) and not self._c.alive(loss.new)
+            if loss.replacement and self._c.alive(id) and not self._obtained(loss.new)
         ]
 
     def note_delivery(self, key: str, id: str) -> None:
@@ -72,6 +73,11 @@ class Interruptions:
 
     def kept(self) -> set[str]:
         return {loss.new for loss in self._losses.values()}
+
+    def _obtained(self, id: str) -> bool:
+        """A place in line is no node yet: it may have to move on to a later pool."""
+        instance = self._c.fleet.get(id)
+        return instance is not None and self._c.alive(id) and instance.state is not State.QUEUED
 
     def _pending_now(self) -> Counter[str]:
         tasks = {key: tasks.count for key, tasks in self._pending.tasks.items()}
@@ -114,7 +120,7 @@ class Interruptions:
         # A gang may need its bundles on a node of their own, whatever room there is elsewhere.
         if not raylet.node.groups and place_on(others, ((replace(bundle, selectors=(card,)), 1),)):
             return None
-        return Replacement(key=f"replacement:{instance.id}", bundle=bundle)
+        return Replacement(key=REPLACEMENT_PREFIX + instance.id, bundle=bundle)
 
     def _place_of_gangs(self, raylet: Raylet) -> Selector:
         own, keys = raylet.node.labels, set()
