@@ -22,7 +22,16 @@ from ray_fallback_provider.launching.head import HeadLaunch
 from ray_fallback_provider.launching.inventory import Inventory
 from ray_fallback_provider.launching.launcher import Launcher
 from ray_fallback_provider.launching.remote import Remote
-from ray_fallback_provider.ray_bridge import bootstrap, callers, console, runners, seam, shipping, stock_aws
+from ray_fallback_provider.ray_bridge import (
+    bootstrap,
+    callers,
+    console,
+    credentials,
+    runners,
+    seam,
+    shipping,
+    stock_aws,
+)
 
 SANDBOX_VARIABLE = "RAY_FALLBACK_SANDBOX"
 
@@ -36,6 +45,7 @@ class FallbackNodeProvider(NodeProvider):
         self._own_inventory: Inventory | None = None
         with console.without_traceback():
             self._provider = parse_provider(provider_config)
+            credentials.require(provider_config)
             if callers.is_ray_up():
                 shipping.stage(provider_config, cluster_name)
         sites = {pool.site for pool in pools_of(self._provider)}
@@ -172,6 +182,9 @@ class FallbackNodeProvider(NodeProvider):
             runner = super().get_command_runner(
                 log_prefix, node_id, auth_config, cluster_name, process_runner, use_internal_ip, docker_config
             )
+
+        if instance.is_head and callers.is_ray_up():
+            credentials.send_with(runner, self.provider_config)
 
         def before_start() -> None:
             if self._provider.cloudwatch and SANDBOX_VARIABLE not in os.environ:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ray.autoscaler._private import util
 
+from ray_fallback_provider.backends import secrets
 from ray_fallback_provider.backends.base import BootstrapContext
 from ray_fallback_provider.config.checks import problems_in
 from ray_fallback_provider.config.errors import ConfigError
@@ -53,6 +54,7 @@ def bootstrap(config: dict[str, Any]) -> dict[str, Any]:
 
     found = Survey(context, provider, fleet, strict=not callers.is_other_command()).run(launch_hash)
     config["provider"][BOOTSTRAP_KEY] = found.model_dump(mode="json", exclude_defaults=True)
+    secrets.set_aside(config["provider"])
     shipping.stage(config["provider"], config["cluster_name"])
     return config
 

@@ -58,6 +58,9 @@ def local_config(config: dict[str, Any]) -> dict[str, Any]:
         auth.pop("ssh_public_key", None)
         if isinstance(auth.get("ssh_private_key"), str):
             auth["ssh_private_key"] = str(_spare_key())
+    provider = config.get("provider")
+    if isinstance(provider, dict) and isinstance(provider.get("aws_credentials"), dict):
+        provider["aws_credentials"].pop("endpoint_url", None)  # it would win over the stand-in's
     fit_to_private_slurm(config)
     return config
 

@@ -125,6 +125,11 @@ def test_the_users_key_and_mounts_are_replaced(box):
     assert config["file_mounts"] == {}
 
 
+def test_the_users_own_endpoint_is_not_called(box):
+    config = local_config({"provider": {"aws_credentials": {"endpoint_url": "https://192.0.2.9"}}})
+    assert config["provider"]["aws_credentials"] == {}
+
+
 @pytest.mark.parametrize("fields", [{"reachable": False}, {"state": "pending"}, {"state": "stopped"}])
 def test_a_machine_that_is_not_up_does_not_answer(box, fields):
     with pytest.raises(click.ClickException, match="Cannot reach"):
