@@ -24,7 +24,8 @@ def keep_floor(draft: Draft, request: ResourceRequest, served: Collection[str]) 
     items = [Item.of(request, bundle, count, draft.axes) for bundle, count in bundles]
     if not items:
         return Floor(frozenset(), [])
-    emptied = _emptied(draft)
+    # Once every gang is served, a part that none of them uses will not be rolled back.
+    emptied = _emptied(draft, spare_parts=0 < len(served) == len(draft.snapshot.gangs))
     rooms = Rooms(emptied.values())
 
     # Busy nodes come first, so that idle ones can go. Only if that falls short is it asked what each is for.
@@ -46,11 +47,11 @@ def keep_floor(draft: Draft, request: ResourceRequest, served: Collection[str]) 
     return Floor(_ids(placed), [replace(item, count=count) for item, count in left.items()])
 
 
-def _emptied(draft: Draft) -> dict[Room, Room]:
+def _emptied(draft: Draft, spare_parts: bool) -> dict[Room, Room]:
     """Each node as if nothing ran on it, in the order in which to count on them."""
     emptied = {}
     for room in draft.existing:
-        if (node := room.node) and (not node.part or room.has_gang):
+        if (node := room.node) and (not node.part or room.has_gang or spare_parts):
             emptied[room] = Room(
                 room.labels,
                 draft.axes.space(node.total, node.total),

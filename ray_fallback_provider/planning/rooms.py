@@ -79,7 +79,10 @@ class Rooms:
 
         def order(room: Room) -> tuple[object, ...]:
             node, free = rooms[room], room.space.free
-            return (not node.joined, node.part, free[GPU], free[CPU], node.id)
+            # After a restart, nothing says which gang a part is for. It must still come before a node that
+            # is booting for other work.
+            unassigned = node.part and not (node.joined or node.load)
+            return (not node.joined, not unassigned, node.part, free[GPU], free[CPU], node.id)
 
         return cls(sorted(rooms, key=order))
 

@@ -235,3 +235,14 @@ def test_a_million_tasks_under_a_small_cap_are_never_laid_out_node_by_node(monke
     many = tasks("1000000x{GPU: 1}", f"{NODE_GROUP}=gpu1")
     plan = make_planner("gpu1", max_workers=16).plan_snapshot(snapshot_of(many))
     assert (bought(plan), plan.waiting[0].count, max(largest)) == ({"gpu1": 16}, 999_984, 16)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_parts_whose_load_a_restart_forgot_are_not_bought_again(joined):
+    planner = make_planner("gpu4", "gpu8")
+    parts = [node(planner, "gpu4", id=f"part-{n}", part=True, joined=False) for n in range(3)]
+    floor = request("{GPU: 8}", booked=(("gang", bundles("3x{GPU: 4}")),))
+    other = node(planner, "gpu8", joined=joined, load=(("request", *floor.bundles[0]),))
+    plan = plan_for(planner, gang("3x{GPU: 4}"), floor, nodes=[*parts, other])
+    assert not plan.launches
+    assert joined or plan.hosts["gang"] == {part.id for part in parts}
