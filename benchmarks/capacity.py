@@ -1,12 +1,12 @@
 """What stock Ray and this provider do when capacity is short: both in Ray's autoscaler, on a fake EC2."""
 
-import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ray_fallback_provider.config.labels import ZONE
+from ray_fallback_provider.config.tags import NODE_TYPE
 from ray_fallback_provider.sandbox.scenario import Scenario
 from ray_fallback_provider.sandbox.simulation import simulate
 from ray_fallback_provider.sandbox.simulation.cluster import RayCluster
@@ -15,11 +15,17 @@ from ray_fallback_provider.sandbox.simulation.raylets import Job
 ROUNDS = 20
 PLOT = Path(__file__).parents[1] / "docs" / "capacity.svg"
 
+_COLOURS = ("#5f6368", "#bdc1c6", "#1a73e8")
+
 ZONES = ("us-east-1a", "us-east-1b", "us-east-1c")
 SMALL, OTHER, LARGE = "g5.xlarge", "g4dn.xlarge", "p4d.24xlarge"
+_OURS = {"type": "external", "module": "ray_fallback_provider.FallbackNodeProvider"}
+OURS = "This provider"
+# The provider's lines, and `upscaling_speed`. At Ray's default of 1 its ramp alone takes several rounds.
 PROVIDERS = {
-    "Stock Ray": {"type": "aws"},
-    "This provider": {"type": "external", "module": "ray_fallback_provider.FallbackNodeProvider"},
+    "Stock Ray": ({"type": "aws"}, 1.0),
+    "Stock Ray, upscaling_speed 100": ({"type": "aws"}, 100.0),
+    OURS: (_OURS, 1.0),
 }
 
 
@@ -29,13 +35,18 @@ class Situation:
     node_configs: Sequence[dict[str, Any]]  # of the worker types, the preferred one first
     capacity: Sequence[dict[str, Any]]
     submit: Callable[[RayCluster], Job]
+    target: "Outcome"  # the worst that this provider may do
 
 
 @dataclass(frozen=True)
 class Outcome:
     rounds: int | None  # until the last node that the work needs is launched; None: the work never runs
     calls: int
-    idle_gpus: int
+    idle_gpus: int = 0  # held after the last round
+
+    def meets(self, target: "Outcome") -> bool:
+        in_time = target.rounds is None or (self.rounds is not None and self.rounds <= target.rounds)
+        return in_time and self.calls <= target.calls and self.idle_gpus <= target.idle_gpus
 
     def __str__(self) -> str:
         rounds = "never" if self.rounds is None else _counted(self.rounds, "round")
@@ -56,47 +67,52 @@ def _stock(instance_type: str, *counts: int) -> list[dict[str, Any]]:
 _SMALL, _LARGE = {"InstanceType": SMALL}, {"InstanceType": LARGE}
 _SPOT = {**_SMALL, "InstanceMarketOptions": {"MarketType": "spot"}}
 
+
+def _tasks(count: int, **keys: Any) -> Callable[[RayCluster], Job]:
+    return lambda ray: ray.tasks({"GPU": 1}, count, **keys)
+
+
+def _gang(count: int, **keys: Any) -> Callable[[RayCluster], Job]:
+    return lambda ray: ray.gang([{"GPU": 8}] * count, **keys)
+
+
 SITUATIONS = (
-    Situation(
-        "First zone empty, 4 nodes wanted", [_SMALL], _stock(SMALL, 0), lambda r: r.tasks({"GPU": 1}, 4)
-    ),
-    Situation("First zone has 2 of 5", [_SMALL], _stock(SMALL, 2), lambda r: r.tasks({"GPU": 1}, 5)),
+    Situation("First zone empty, 4 nodes wanted", [_SMALL], _stock(SMALL, 0), _tasks(4), Outcome(1, 2)),
+    Situation("First zone has 2 of the 5 wanted", [_SMALL], _stock(SMALL, 2), _tasks(5), Outcome(1, 2)),
     Situation(
         "Spot empty, an on-demand type exists",
         [_SPOT, _SMALL],
         [{"market": "spot", "count": 0}],
-        lambda r: r.tasks({"GPU": 1}, 4),
+        _tasks(4),
+        Outcome(2, 4),
     ),
     Situation(
         "Preferred type empty, another fits",
         [_SMALL, {"InstanceType": OTHER}],
         _stock(SMALL, 0, 0, 0),
-        lambda r: r.tasks({"GPU": 1}, 4),
+        _tasks(4),
+        Outcome(2, 4),
     ),
     Situation(
-        "Tasks select the third zone",
-        [_SMALL],
-        [],
-        lambda r: r.tasks({"GPU": 1}, 4, selector={ZONE: ZONES[2]}),
+        "Tasks select the third zone", [_SMALL], [], _tasks(4, selector={ZONE: ZONES[2]}), Outcome(1, 1)
     ),
     Situation(
         "4-node gang in one zone; stock is 3, 2, 4",
         [_LARGE],
         _stock(LARGE, 3, 2, 4),
-        lambda r: r.gang([{"GPU": 8}] * 4, same_zone=True),
+        _gang(4, same_zone=True),
+        Outcome(1, 3),
     ),
-    Situation("32-node gang, plenty of stock", [_LARGE], [], lambda r: r.gang([{"GPU": 8}] * 32)),
+    Situation("32-node gang, plenty of stock", [_LARGE], [], _gang(32), Outcome(1, 1)),
     Situation(
-        "4-node gang, one node in each zone",
-        [_LARGE],
-        _stock(LARGE, 1, 1, 1),
-        lambda r: r.gang([{"GPU": 8}] * 4),
+        "4-node gang, one node in each zone", [_LARGE], _stock(LARGE, 1, 1, 1), _gang(4), Outcome(None, 12)
     ),
 )
 
 
 def cluster_file(situation: Situation, provider: str) -> dict[str, Any]:
-    """The same file for both, but for the lines that name the provider."""
+    """The same file for all, but for the lines that name the provider, and the speed."""
+    lines, speed = PROVIDERS[provider]
     image = {"ImageId": "ami-0123456789abcdef0"}
     workers = {
         f"worker-{rank}": {
@@ -111,8 +127,8 @@ def cluster_file(situation: Situation, provider: str) -> dict[str, Any]:
     return {
         "cluster_name": "capacity",
         "max_workers": 64,
-        "upscaling_speed": 1.0,
-        "provider": {**PROVIDERS[provider], "region": "us-east-1", "availability_zone": ",".join(ZONES)},
+        "upscaling_speed": speed,
+        "provider": {**lines, "region": "us-east-1", "availability_zone": ",".join(ZONES)},
         "auth": {"ssh_user": "ubuntu"},
         "head_node_type": "head",
         "available_node_types": {"head": head, **workers},
@@ -132,7 +148,10 @@ def measure(situation: Situation, provider: str) -> Outcome:
             for machine in sim.workers():
                 launched_in.setdefault(machine.id, number)
         rounds = max(launched_in[node.instance_id] for node in job.nodes) if job.running else None
-        idle = sum(node.total.get("GPU", 0) for node in sim.ray.nodes if not node.pieces)
+        # By what the cloud holds: a node that Ray is never shown bills all the same.
+        types, busy = sim.config["available_node_types"], {node.instance_id for node in job.nodes}
+        unused = (machine.tags[NODE_TYPE] for machine in sim.workers() if machine.id not in busy)
+        idle = sum(types[name]["resources"].get("GPU", 0) for name in unused)
         return Outcome(rounds, len(sim.launch_calls), int(idle))
 
 
@@ -140,41 +159,37 @@ def plot(results: dict[str, dict[str, Outcome]], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    figure = Figure(figsize=(11, 5.4), layout="constrained")
     panels = figure.subplots(1, 3, sharey=True)
     titles = {"rounds": "Rounds to capacity", "calls": "Launch calls", "idle_gpus": "Idle GPUs held"}
     for panel, (field, title) in zip(panels, titles.items(), strict=True):
-        for offset, provider, colour in zip((-0.2, 0.2), PROVIDERS, ("#9aa0a6", "#1a73e8"), strict=True):
+        for offset, provider, colour in zip((-0.28, 0, 0.28), PROVIDERS, _COLOURS, strict=True):
             values = [getattr(outcomes[provider], field) for outcomes in results.values()]
             rows = [row + offset for row in range(len(values))]
             bars = panel.barh(
-                rows, [ROUNDS if v is None else v for v in values], 0.38, color=colour, label=provider
+                rows, [ROUNDS if v is None else v for v in values], 0.26, color=colour, label=provider
             )
             for bar, value in zip(bars, values, strict=True):
-                bar.set_alpha(0.3 if value is None else 1)
+                if value is None:
+                    bar.set(facecolor="white", edgecolor=colour, hatch="////", linewidth=0.5)
             panel.bar_label(bars, ["never" if v is None else str(v) for v in values], padding=2, fontsize=8)
         panel.set(title=title, xticks=[], xmargin=0.15)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].set_yticks(range(len(results)), list(results))
     panels[0].invert_yaxis()
-    panels[-1].legend(frameon=False, loc="upper right")
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "capacity"}):
+    figure.legend(*panels[1].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=3)
+    with rc_context({"svg.hashsalt": "capacity"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def main(arguments: Sequence[str] = ()) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, default=PLOT, help="where to draw the results")
-    options = parser.parse_args(arguments)
-    print(f"| Situation | {' | '.join(PROVIDERS)} |\n|---|---|---|")
-    results = {}
+def main(picture: Path = PLOT) -> list[str]:
+    """The targets that were missed."""
+    print(f"| Situation | {' | '.join(PROVIDERS)} |\n|---|{'---|' * len(PROVIDERS)}")
+    results, missed = {}, []
     for situation in SITUATIONS:
         outcomes = results[situation.name] = {name: measure(situation, name) for name in PROVIDERS}
         print(f"| {situation.name} | {' | '.join(map(str, outcomes.values()))} |", flush=True)
-    plot(results, options.plot)
-
-
-if __name__ == "__main__":
-    import sys
-
-    main(sys.argv[1:])
+        if not outcomes[OURS].meets(situation.target):
+            missed.append(f"{situation.name}: {outcomes[OURS]}, against {situation.target}")
+    plot(results, picture)
+    return missed

@@ -1,0 +1,23 @@
+"""The capacity benchmark's own figures for this provider. They count rounds and calls, not time."""
+
+import pytest
+
+from benchmarks.capacity import OURS, SITUATIONS, Outcome, measure
+from ray_fallback_provider.sandbox.simulation.gcs import HAS_TOPOLOGY
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("situation", SITUATIONS, ids=lambda situation: situation.name)
+def test_this_provider_meets_its_target(situation):
+    if "in one zone" in situation.name and not HAS_TOPOLOGY:
+        pytest.skip("this Ray has no topology for placement groups")
+    outcome = measure(situation, OURS)
+    assert outcome.meets(situation.target), outcome
+
+
+def test_stock_ray_is_measured_by_the_same_rule_and_misses_it():
+    situation = SITUATIONS[-1]
+    outcome = measure(situation, "Stock Ray")
+    assert outcome == Outcome(None, outcome.calls, idle_gpus=3 * 8)
+    assert not outcome.meets(situation.target)
