@@ -42,7 +42,10 @@ class Draft:
         self.effort = Effort(_STEPS + _STEPS_A_GANG * len(snapshot.gangs))
         self.effort_together = Effort(_STEPS_TOGETHER)
         self.hints: dict[str, list[Hint]] = defaultdict(list)
+        self.parts: dict[str, list[Room]] = defaultdict(list)  # by gang key
         for room in self.existing:
+            for key in room.node.gangs if room.node else ():
+                self.parts[key].append(room)
             for key, bundle, count in room.node.load if room.node else ():
                 self.hints[key].append((room, bundle, count))
 

@@ -12,6 +12,7 @@ from ray_fallback_provider.planning.draft import Draft, follow
 from ray_fallback_provider.planning.items import Item, Menu, items_of
 from ray_fallback_provider.planning.limits import Limits
 from ray_fallback_provider.planning.problem import Packing
+from ray_fallback_provider.planning.rooms import Rooms
 from ray_fallback_provider.planning.snapshot import Node
 
 
@@ -56,7 +57,7 @@ class Gangs:
 
     def kind(self, gang: Gang, searches: Sequence["Search"]) -> object:
         """Equal for gangs that must fare alike, so that copies of one that waits cost nothing more."""
-        if gang.key in self.draft.hints or gang.group_id in self.holders:
+        if gang.key in self.draft.hints or gang.key in self.draft.parts or gang.group_id in self.holders:
             return gang.key
         gates = tuple(search.gated(item) for search in searches for item in search.items)
         return (gang.layouts, gang.avoid, gang.whole_only, gates)
@@ -95,6 +96,12 @@ class Search:
 
     def on_existing(self) -> Option | None:
         """Keeps only to what Ray demands, since Ray will use this room whatever we would like."""
+        if not self._hints and (parts := self._draft.parts.get(self._gang.key)):
+            # A restart forgets what each part is to hold, but not whose it is.
+            for domain in self._as_ray_sees_it():
+                own = self._draft.packer(self._items_in(domain, None), Rooms(parts), self._limits).pack()
+                if not own.left:
+                    return Option(own)
         hinted = self._domain_of([room.labels for room, _, _ in self._hints])
         for domain in (*hinted, *self._as_ray_sees_it()):
             packing = self._pack(self._items_in(domain, None), self._limits)

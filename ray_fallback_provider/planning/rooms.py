@@ -79,8 +79,7 @@ class Rooms:
 
         def order(room: Room) -> tuple[object, ...]:
             node, free = rooms[room], room.space.free
-            # After a restart, nothing says which gang a part is for. It must still come before a node that
-            # is booting for other work.
+            # A part whose load a restart forgot still comes before a node that boots for other work.
             unassigned = node.part and not (node.joined or node.load)
             return (not node.joined, not unassigned, node.part, free[GPU], free[CPU], node.id)
 

@@ -25,6 +25,7 @@ class Node:
     leaving: bool = False  # it is draining or being terminated, and hosts nothing more
     part: bool = False  # bought for a gang that is not whole: other work may share it only with a served gang
     load: Load = ()  # what it was bought for; following it again keeps a plan from buying twice
+    gangs: frozenset[str] = frozenset()  # keys of the gangs that it is a part of; a restart keeps these
     groups: frozenset[str] = frozenset()  # ids of the placement groups that have bundles on it
 
 

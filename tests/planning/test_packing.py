@@ -246,3 +246,15 @@ def test_parts_whose_load_a_restart_forgot_are_not_bought_again(joined):
     plan = plan_for(planner, gang("3x{GPU: 4}"), floor, nodes=[*parts, other])
     assert not plan.launches
     assert joined or plan.hosts["gang"] == {part.id for part in parts}
+
+
+def test_after_a_restart_each_gang_keeps_to_its_own_parts():
+    planner = make_planner("gpu8")
+    parts = [
+        node(planner, "gpu8", id=zone, zone=zone, part=True, joined=False, gangs=frozenset({key}))
+        for zone, key in (("a", "choosy"), ("b", "easy"))
+    ]
+    plan = plan_for(
+        planner, gang("{GPU: 8}", key="easy"), gang("{GPU: 8}", f"{ZONE}=a", key="choosy"), nodes=parts
+    )
+    assert (plan.launches, plan.hosts) == ((), {"easy": {"b"}, "choosy": {"a"}})
