@@ -22,6 +22,7 @@ from ray_fallback_provider.config.models import ProviderConfig
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.config.pools import Pool, Site
 from ray_fallback_provider.sandbox.ledger import Call, Ledger, Machine, Where
+from ray_fallback_provider.sandbox.offline.groups import Seller
 from ray_fallback_provider.sandbox.scenario import FaultKind
 from ray_fallback_provider.sandbox.simulation import catalog, refusals
 from ray_fallback_provider.sandbox.simulation.queues import QueuedJob, Queues
@@ -81,7 +82,8 @@ class MemoryBackend(Backend):
         self, context: BootstrapContext, pool: Pool, node_types: Sequence[str]
     ) -> list[OfferingGroup]:
         with self._call("bootstrap", self._region):
-            return catalog.groups_of(context.config, pool, node_types, self._ledger.scenario)
+            seller = Seller(self._ledger.scenario, lambda _: None, catalog.describe)
+            return seller.bootstrap_pool(context, pool, node_types)
 
     def check(self, config: Mapping[str, Any], pool: Pool, node_types: Sequence[str]) -> list[Problem]:
         try:
