@@ -44,7 +44,8 @@ def make_wheel(folder, name, version, script=False):
     info = f"{module}-{version}.dist-info"
     files = {
         f"{module}.py": f"def main(): print({version!r})",
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nProvides-Extra: default\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        "Provides-Extra: default\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {module}:main\n" if script else "",
         f"{info}/RECORD": "",
