@@ -97,30 +97,32 @@ def _narrowed(request: Any) -> Any | None:
     """Ray's scheduler copies each node six times, so it is shown only those that it might remove, if any."""
     types, instances = request.node_type_configs, request.current_instances
     counts = Counter(instance.im_instance.instance_type for instance in instances)
-    if (
+    everything = (
         getattr(request, "pending_idle_timeout_s", None) is not None
         or len(instances) > (request.max_num_nodes or len(instances))
         or any(count > types[name].max_worker_nodes for name, count in counts.items())
-    ):
-        return request
-
-    idle, others = [], Counter[str]()
+    )
+    shown, counted, hidden = [], Counter[str](), Counter[str]()
     for instance in instances:
         record, node = instance.im_instance, instance.ray_node
         own = types[record.instance_type].idle_timeout_s
         timeout = request.idle_timeout_s if own is None else own
         is_worker = record.node_kind != NodeKind.HEAD
-        if is_worker and node is not None and timeout is not None and node.idle_duration_ms > timeout * 1000:
-            idle.append(instance)
-        elif node is not None or record.status != Instance.RAY_RUNNING:  # Ray does not count a stale record
-            others[record.instance_type] += 1
-    if not idle:
+        idle = (
+            is_worker and node is not None and timeout is not None and node.idle_duration_ms > timeout * 1000
+        )
+        if everything or idle:
+            shown.append(instance)
+        if node is not None or record.status != Instance.RAY_RUNNING:  # Ray does not count a stale record
+            (counted if everything or idle else hidden)[record.instance_type] += 1
+    if not shown:
         return None
+    # Never more than exist: Ray would imagine the rest, and remove real nodes to make room for them.
     floors = {
-        name: replace(each, min_worker_nodes=max(0, each.min_worker_nodes - others[name]))
+        name: replace(each, min_worker_nodes=min(counted[name], max(0, each.min_worker_nodes - hidden[name])))
         for name, each in types.items()
     }
-    return replace(request, current_instances=idle, node_type_configs=floors)
+    return replace(request, current_instances=shown, node_type_configs=floors)
 
 
 def _add_infeasible(reply: SchedulingReply, request: Any, keys: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from tests.situations.support import GPU, LARGE, SMALL, A, B, cluster, held, sto
 def test_the_v1_autoscaler_does_not_start(in_memory, tmp_path):
     sim = in_memory(cluster())
     file = tmp_path / "cluster.yaml"
-    file.write_text(yaml.safe_dump(sim.config))
+    file.write_text(yaml.safe_dump({**sim.config, "file_mounts": {}, "cluster_synced_files": []}))
 
     with pytest.raises(SeamError, match="V1 autoscaler"):
         StandardAutoscaler(str(file), LoadMetrics(), gcs_client=None)

@@ -3,7 +3,7 @@
 import pytest
 
 from ray_fallback_provider.config import labels
-from tests.situations.support import GPU, MEDIUM, SMALL, cluster, node_type
+from tests.situations.support import GPU, LARGE, MEDIUM, NODE, SMALL, cluster, node_type
 
 
 def test_new_work_just_after_a_node_has_joined_is_bought_for_at_once(in_memory):
@@ -63,3 +63,14 @@ def test_the_summed_booking_of_a_strictly_packed_gang_is_never_bought_alone(in_m
     sim.run(60)
 
     assert not sim.launch_calls
+
+
+def test_min_workers_that_cannot_be_had_neither_keep_nor_push_out_other_nodes(in_memory):
+    types = {"small": node_type(SMALL, min_workers=2), "large": LARGE}
+    sim = in_memory(cluster(types, max_workers=2), capacity=[{"instance_type": SMALL}])
+    busy = sim.ray.tasks(NODE, 1)
+    sim.ray.tasks(NODE, 1, seconds=20)
+
+    sim.run(600)
+
+    assert len(sim.workers()) == 1 and busy.running and busy.losses == 0
