@@ -24,6 +24,7 @@ def census(c: Context, claims: Claims, parts: Parts, moves: Moves) -> Iterator[N
             or moves.leaving(id)
             or (id in c.seen.leaving and not moves.fragments.hidden(id)),
             part=parts.reserved(id),
+            gangs=parts.gangs_of(id),
         )
     for id, raylet in c.seen.raylets.items():
         if c.fleet.get(id) is None:  # it runs, though no listing has shown it yet
@@ -33,7 +34,8 @@ def census(c: Context, claims: Claims, parts: Parts, moves: Moves) -> Iterator[N
     for token, claim in claims.open.items():
         for index, load in enumerate(claim.loads):
             node = _unborn(f"{token}/{index}", claim.offering)
-            yield replace(node, load=load, part=any(key in claim.entry.gangs for key, _, _ in load))
+            part = any(key in claim.entry.gangs for key, _, _ in load)
+            yield replace(node, load=load, part=part, gangs=frozenset(() if load else claim.entry.gangs))
     for entry in claims.doubtful():
         if offering := c.inventory.offering(entry.offering):
             for index in range(entry.count):

@@ -44,6 +44,9 @@ class Parts:
     def reserved(self, id: str) -> bool:
         return id in self._parts and any(map(self._pending.wanted, self._parts[id].gangs))
 
+    def gangs_of(self, id: str) -> frozenset[str]:
+        return frozenset(self._parts[id].gangs) if id in self._parts else frozenset()
+
     def rolled_back(self, gang: str) -> bool:
         return gang in self._rollbacks
 
