@@ -16,6 +16,7 @@ from ray_fallback_provider.config.pools import Site
 
 PREEMPTION = "compute.instances.preempted"
 SHUTDOWN_SECONDS = 30.0  # from a preemption to the loss of power
+LONGEST_NOTICE_SECONDS = 120.0  # that a spot VM can ask for before its shutdown
 WARNING_SECONDS = 300.0  # how early a VM with a time limit is drained
 LAG_SECONDS = 300.0  # how long a new VM may be out of sight
 
@@ -37,6 +38,7 @@ class Fleet:
         self._cluster_name = cluster_name
         # GCE shows a VM that it is deleting as running, and then as stopped. Only we know better.
         self._deleted_at: dict[str, float] = {}
+        self._seen_at: dict[str, float] = {}
         self._ends_at: dict[str, float] = {}
 
     def vm(self, instance_id: str) -> Vm | None:
@@ -46,8 +48,9 @@ class Fleet:
 
     def everything(self) -> list[Instance]:
         now = self._client.clock.now()
-        for old in [key for key, when in self._deleted_at.copy().items() if now - when > 900]:
-            self._deleted_at.pop(old, None)
+        for times in (self._deleted_at, self._seen_at):
+            for old in [key for key, when in times.copy().items() if now - when > 900]:
+                times.pop(old, None)
         found = [raw for zone in self._client.zones() for raw in self._list(zone, {})]
         ends = ((raw, raw.resource_status.scheduling.termination_timestamp) for raw in found)
         self._ends_at = {self._vm_of(raw).id: _seconds(end) for raw, end in ends if end}
@@ -157,6 +160,7 @@ class Fleet:
     def _describe(self, raw: Any) -> Instance:
         raw = type(raw).pb(raw)  # the wrapper is slow, and a listing reads thousands of fields
         vm, state = self._vm_of(raw), _STATES.get(raw.status, State.PENDING)
+        self._seen_at[vm.id] = self._client.clock.now()
         if (deleted_at := self._deleted_at.get(vm.id)) is not None:
             # One that goes on running was not deleted after all, and must show again.
             recent = self._client.clock.now() - deleted_at < 30
@@ -213,10 +217,17 @@ class Fleet:
         failed = births and all(operation.error.errors for operation in births)
         refusal = _PREEMPTED if PREEMPTION in kinds else errors.of_operations(births) if failed else None
         young = births and self._client.clock.now() - _seconds(births[-1].insert_time) < LAG_SECONDS
-        if young and not refusal and not kinds & {"delete", "compute.instances.deferredDelete"}:
+        spared = not refusal or (not failed and self._may_outlast_preemption(vm, history))
+        if young and spared and not kinds & {"delete", "compute.instances.deferredDelete"}:
             return None
         market: Market = "spot" if PREEMPTION in kinds else "on-demand"
         return Instance(vm.id, self._site, vm.zone, market, "", State.GONE, {}, refusal=refusal)
+
+    def _may_outlast_preemption(self, vm: Vm, history: Sequence[Any]) -> bool:
+        """It runs on until its notice ends. If GCE has never shown it, its absence may still be lag."""
+        when = max(_seconds(op.insert_time) for op in history if op.operation_type == PREEMPTION)
+        recent = self._client.clock.now() - when < LONGEST_NOTICE_SECONDS + SHUTDOWN_SECONDS
+        return recent and vm.id not in self._seen_at
 
 
 def _tags_of(raw: Any) -> dict[str, str]:

@@ -186,14 +186,27 @@ def test_broken_listings_hold_up_neither_a_refusal_nor_a_launch(gce):
     assert ids(gce.launch(2, whole=False)) == gce.live_ids()
 
 
-@pytest.mark.parametrize(
-    ("kind", "cause"), [("interrupt", Cause.INTERRUPTION), ("die_pending", Cause.STOCKOUT)]
-)
-def test_a_vm_that_is_lost_during_its_launch_rests_its_offering(gce, kind, cause):
+def test_a_vm_that_is_lost_during_its_launch_rests_its_offering(gce):
     gce.bootstrap(cluster(market="spot"))
-    gce.play(faults=[{"kind": kind, "seconds": 0}])
+    gce.play(faults=[{"kind": "die_pending", "seconds": 0}])
     verdict = refusal_of(gce.launch).verdict
-    assert (verdict.action, verdict.scope, verdict.cause) == (Action.MOVE_ON, Scope.OFFERING, cause)
+    assert (verdict.action, verdict.scope, verdict.cause) == (Action.MOVE_ON, Scope.OFFERING, Cause.STOCKOUT)
+
+
+@pytest.mark.parametrize("notice", [0, 30, 150])
+def test_a_vm_that_is_preempted_before_gce_shows_it_counts_until_it_must_have_ended(gce, notice):
+    gce.bootstrap(cluster(market="spot"))
+    gce.play(faults=[{"kind": "interrupt", "seconds": notice}, {"kind": "list_lag", "seconds": 200}])
+    [node] = gce.launch()
+    assert node.live
+    while gce.live_ids():
+        assert gce.backend.look_up([node.id]) == []
+        gce.clock.advance(10)
+        gce.ledger.tick()
+    gce.clock.advance(120)
+    [gone] = gce.backend.look_up([node.id])
+    assert not gone.live
+    assert (gone.refusal.verdict.scope, gone.refusal.verdict.cause) == (Scope.OFFERING, Cause.INTERRUPTION)
 
 
 def test_a_stopped_node_that_another_claim_has_started_stays_that_claims(gce):
