@@ -13,6 +13,7 @@ import uuid
 import zipfile
 from importlib import metadata
 
+import click
 import pytest
 from packaging.requirements import Requirement
 from ray.autoscaler._private.updater import NodeUpdater
@@ -226,7 +227,7 @@ def test_a_python_without_pip_gets_a_virtual_environment_that_later_commands_fin
 
 @pytest.mark.slow
 def test_a_ray_that_this_package_cannot_run_on_stops_the_launch_with_the_remedy(machine, capsys):
-    with pytest.raises(Exception, match="Setup command failed"):
+    with pytest.raises(click.ClickException, match="command failed"):
         machine.set_up("head", setup_commands=[f"python -m pip install ray=={UNSUPPORTED_RAY}"])
     assert f"the head has Ray {UNSUPPORTED_RAY}, and this package needs" in capsys.readouterr().out
     assert machine.packages()["ray"] == UNSUPPORTED_RAY
