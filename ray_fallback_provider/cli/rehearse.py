@@ -100,10 +100,7 @@ def _load(
     with with_lines(cluster_file):
         config = bootstrap_offline(with_defaults(normalise(document.data)), scenario, notes.append)
     cluster, written = Cluster.from_config(config), read_document(scenario_file)
-    if any(o.market == "spot" and o.price and o.price == o.top_price for o in cluster.offerings):
-        notes.append(
-            "Spot nodes are counted at their stated price. A spot pool can have `prices` of its own."
-        )
+    notes += fit.caveats(scenario, cluster)
     unmatched = written.locate(fit.unmatched(scenario, cluster))
     if problems := [*fit.workload_problems(scenario), *(() if allow_unmatched else unmatched)]:
         raise written.error(problems)

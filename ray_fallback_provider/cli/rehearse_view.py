@@ -74,7 +74,7 @@ def show(outcome: Outcome, notes: Sequence[str]) -> None:
 
 
 def _work(outcome: Outcome) -> None:
-    columns = ("Work", "Arrived", "To capacity", "Waited in all", "Lost", "Finished", "Ran in")
+    columns = ("Work", "Arrived", "To capacity", "Waited", "Lost", "Finished", "Ran in")
     rows = [
         (
             work.name,
@@ -96,8 +96,8 @@ def _work(outcome: Outcome) -> None:
 def _nodes(nodes: Sequence[NodeOutcome]) -> None:
     groups = defaultdict(list)
     for node in nodes:
-        groups[node.node_type, node.pool, node.zone, node.market].append(node)
-    columns = ("Node type", "Pool", "Zone", "Market", "Nodes", "Node-hours", "Idle GPU-hours", "Cost")
+        groups[node.node_type, node.pool, node.place].append(node)
+    columns = ("Node type", "Pool", "Place", "Nodes", "Hours", "Idle GPU-h", "Cost")
     rows = [
         (
             *key,
@@ -109,7 +109,7 @@ def _nodes(nodes: Sequence[NodeOutcome]) -> None:
         for key, group in groups.items()
     ]
     say()
-    print_table("", columns, rows, right=columns[4:])
+    print_table("", columns, rows, right=columns[3:])
 
 
 def _events(outcome: Outcome) -> None:

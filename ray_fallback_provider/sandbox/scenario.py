@@ -157,6 +157,7 @@ def _as_two_sentences() -> Iterator[None]:
         raise ValueError(f"{message or error}. {remedy}.") from None
 
 
+_Seconds = Annotated[Amount, Field(le=1e8)]
 _Bundles = Annotated[str, BeforeValidator(_bundles)]
 
 
@@ -170,8 +171,8 @@ class Work(Model):
     same_zone: bool = False
     strategy: Annotated[_Strategy, any_spelling(_Strategy)] = "PACK"
     selector: Annotated[dict[str, Text], AfterValidator(_selector)] = {}
-    after_seconds: Amount = 0
-    run_seconds: Amount = 600
+    after_seconds: _Seconds = 0
+    run_seconds: _Seconds = 600
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Work":
@@ -196,7 +197,9 @@ class Scenario(Model):
     reservations: tuple[Reservation, ...] = ()
     slurm: Slurm | None = None
     workload: tuple[Work, ...] = ()
-    boot_seconds: Amount = 120  # in a rehearsal, from a launch until the node joins
+    boot_seconds: Annotated[Amount, Field(le=7200)] = (
+        120  # in a rehearsal, from a launch until the node joins
+    )
 
     @field_validator("subnets")
     @classmethod

@@ -106,6 +106,14 @@ def test_work_that_cannot_run_fails_with_the_reason(run):
     assert "\x1b" not in result.stdout
 
 
+@pytest.mark.slow
+def test_a_pool_whose_nodes_never_join_is_waited_out_however_long_that_takes(played):
+    config = large(pools=[SPOT, ON_DEMAND], join_timeout_seconds=500, zones=[A])
+    faults = [{"kind": "never_join", "times": 8}]
+    outcome = played(config, {"faults": faults, "workload": [TASK]})
+    assert outcome["seconds_to_capacity"] > 8 * 500
+
+
 def test_an_unknown_price_is_never_counted_as_free(run):
     config = cluster({"gpu": "p6-b200.48xlarge"}, prices={"m5.large": 1}, idle_timeout_minutes=1)
     assert "Cost:             at least $0.0" in run(config, {"boot_seconds": 5, "workload": [TASK]}).stdout

@@ -8,6 +8,7 @@ from ray_fallback_provider.config.errors import KeyPath, Problem
 from ray_fallback_provider.config.offerings import Offering, make_offerings
 from ray_fallback_provider.config.spelling import closest, listed
 from ray_fallback_provider.sandbox.scenario import Capacity, Fault, Match, Scenario
+from ray_fallback_provider.sandbox.simulation.gcs import HAS_TOPOLOGY
 
 MAX_PIECES = 10_000  # tasks and bundles: each is looked at in every round
 
@@ -22,6 +23,13 @@ def workload_problems(scenario: Scenario) -> Iterator[Problem]:
     if pieces > MAX_PIECES:
         message = f"has {pieces:,} tasks and bundles, and a rehearsal takes {MAX_PIECES:,}"
         yield Problem(("workload",), message, "Write fewer tasks that run for longer.")
+
+
+def caveats(scenario: Scenario, cluster: Cluster) -> Iterator[str]:
+    if any(o.market == "spot" and o.price and o.price == o.top_price for o in cluster.offerings):
+        yield "Spot nodes are counted at their stated price. A spot pool can have `prices` of its own."
+    if not HAS_TOPOLOGY and any(work.same_zone for work in scenario.workload):
+        yield "This Ray does not tell its autoscaler of `same_zone`. Upgrade it, or set `gang_scope: zone`."
 
 
 def unmatched(scenario: Scenario, cluster: Cluster) -> Iterator[Problem]:

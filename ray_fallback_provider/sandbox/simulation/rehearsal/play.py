@@ -54,10 +54,12 @@ class _Rehearsal:
         self._pace = Pace(sim, cluster, (self._start + seconds for seconds in changes))
         self._events: dict[Event, None] = {}
         self._report: Report | None = None
-        self._patience = PATIENCE_SECONDS + chosen_delays(cluster) + scenario.boot_seconds
-        # The last time that any work ran, and that any finished; or when the scenario will last change.
+        unreachable = sum(fault.times or 1 for fault in scenario.faults if fault.kind == "never_join")
+        booting = scenario.boot_seconds + unreachable * cluster.provider.join_timeout_seconds
+        self._patience = PATIENCE_SECONDS + chosen_delays(cluster) + booting
+        # The last time that any work ran, and that there was progress; or when the scenario will last change.
         self._ran_at = self._advanced_at = max(changes)
-        self._finished = 0
+        self._progress = (0, 0)
 
     def run(self, limit: float, skip: bool) -> Outcome:
         sim = self._sim
@@ -100,8 +102,13 @@ class _Rehearsal:
             if state != "waiting":
                 self._ran_at = max(self._ran_at, sim.elapsed)
         finished = sum(piece.finished for job in sim.ray.jobs for piece in job.pieces)
-        if finished > self._finished:
-            self._finished, self._advanced_at = finished, max(self._advanced_at, sim.elapsed)
+        # While the provider still finds new places to try, it has not run out of them.
+        tried = len({(node.pool, node.node_type, node.place) for node in self._meter.nodes.values()})
+        if (finished, tried) != self._progress:
+            self._progress = finished, tried
+            self._ran_at, self._advanced_at = (
+                max(at, sim.elapsed) for at in (self._ran_at, self._advanced_at)
+            )
         self._report = sim.report()
         self._events.update(dict.fromkeys(self._report.events))
 
