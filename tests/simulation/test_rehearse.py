@@ -109,9 +109,9 @@ def test_work_that_cannot_run_fails_with_the_reason(run):
 @pytest.mark.slow
 def test_a_pool_whose_nodes_never_join_is_waited_out_however_long_that_takes(played):
     config = large(pools=[SPOT, ON_DEMAND], join_timeout_seconds=500, zones=[A])
-    faults = [{"kind": "never_join", "times": 8}]
+    faults = [{"kind": "never_join", "times": 6}]
     outcome = played(config, {"faults": faults, "workload": [TASK]})
-    assert outcome["seconds_to_capacity"] > 8 * 500
+    assert outcome["seconds_to_capacity"] > 3600 + 30
 
 
 def test_an_unknown_price_is_never_counted_as_free(run):

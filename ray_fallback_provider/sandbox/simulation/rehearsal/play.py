@@ -55,7 +55,10 @@ class _Rehearsal:
         self._events: dict[Event, None] = {}
         self._report: Report | None = None
         unreachable = sum(fault.times or 1 for fault in scenario.faults if fault.kind == "never_join")
-        booting = scenario.boot_seconds + unreachable * cluster.provider.join_timeout_seconds
+        # Each costs the wait for it, and then its offering's rest.
+        booting = scenario.boot_seconds + unreachable * (
+            cluster.provider.join_timeout_seconds + PATIENCE_SECONDS
+        )
         self._patience = PATIENCE_SECONDS + chosen_delays(cluster) + booting
         # The last time that any work ran, and that there was progress; or when the scenario will last change.
         self._ran_at = self._advanced_at = max(changes)
