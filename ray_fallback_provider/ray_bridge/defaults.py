@@ -1,6 +1,7 @@
 """The defaults that Ray gives its own providers and withholds from external ones."""
 
 import copy
+import logging
 from typing import Any
 
 from ray_fallback_provider.ray_bridge import shipping
@@ -47,6 +48,12 @@ _ALWAYS = (
     "export RAY_enable_autoscaler_v2=1"
     # Images of different regions and clouds seldom agree on Python's last digit, which Ray would insist on.
     ' RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="${RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL:-minor}"; '
+)
+
+# Ray itself gives each external config an empty `head_node` and `worker_nodes`, and then warns of them.
+# The head reads its config in every round.
+logging.getLogger("ray.autoscaler._private.util").addFilter(
+    lambda record: not str(record.msg).startswith("Dropping the empty legacy field")
 )
 
 

@@ -120,8 +120,6 @@ def prepare_for_head(config: dict[str, Any]) -> dict[str, Any]:
     os.environ["RAY_UP_enable_autoscaler_v2"] = "1"  # noqa: SIM112
     auth = {key: value for key, value in config.get("auth", {}).items() if key != "ssh_public_key"}
     provider = {key: value for key, value in config["provider"].items() if key != "_config_cache_path"}
-    # Ray's bootstrap adds `head_node`. Some versions pass it on, and then warn of it in every round.
-    config = {key: value for key, value in config.items() if key not in ("head_node", "worker_nodes")}
     # `setup_commands` are part of the workers' by now, and the head would merge them in a second time.
     return {**config, "auth": auth, "provider": provider, "setup_commands": []}
 

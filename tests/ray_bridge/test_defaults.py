@@ -1,4 +1,5 @@
 import copy
+import logging
 import os
 import subprocess
 from pathlib import Path
@@ -127,10 +128,14 @@ def test_the_package_goes_into_the_environment_that_starts_ray(start, way):
     assert last.endswith(f"{{ {way} ~/.ray-fallback-setup/test/install head; }}")
 
 
-def test_the_heads_config_has_no_legacy_key_for_ray_to_warn_of_in_every_round(monkeypatch):
-    monkeypatch.setenv("RAY_UP_enable_autoscaler_v2", "1")
-    sent = shipping.prepare_for_head({**filled(), "head_node": {}, "worker_nodes": {}})
-    assert not {"head_node", "worker_nodes"} & sent.keys()
+def test_ray_does_not_warn_of_the_legacy_keys_that_it_adds_itself(monkeypatch, caplog):
+    logger = logging.getLogger(prepare_config.__module__)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    prepare_config(cluster_config())
+    assert caplog.messages == []
+    monkeypatch.setattr(logger, "filters", [])
+    prepare_config(cluster_config())
+    assert "legacy field" in caplog.text, "this Ray needs no filter"
 
 
 def test_the_heads_config_names_no_path_of_the_launcher(monkeypatch):
