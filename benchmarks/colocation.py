@@ -71,7 +71,10 @@ def launch(kind: str, mark: str, folder: Path, stack: contextlib.ExitStack) -> s
         environ = stack.enter_context(Node(folder / mark, "127.0.0.1", 2)).environment(environ)
     words = {"isolate": isolate, "init": driver}.get(kind, head)
     with open(folder / f"{mark}.log", "wb") as log:
-        return subprocess.Popen(words, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        # A session each, as Slurm's jobs have. Linux shares the cores out by session.
+        return subprocess.Popen(
+            words, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
 
 
 def started_here() -> list[psutil.Process]:
@@ -129,10 +132,12 @@ def measure(kind: str, count: int, folder: Path, timeout: float) -> Result:
         if report["own_task"] and len(report["nodes"]) == 1 and seen.count(report["nodes"][0]) == 1
     }
     for mark in sorted(jobs.keys() - good):
-        last_words = (folder / f"{mark}.log").read_text(errors="replace").strip()[-300:]
+        last_words = (folder / f"{mark}.log").read_text(errors="replace").strip().rpartition("\n")[2][:200]
         print(f"{kind} {mark} failed: {reports.get(mark, last_words)}", file=sys.stderr)
     each = (threads // len(running), (memory >> 20) // len(running)) if running else (None, None)
-    return Result(kind, count, len(good), *each, round(seconds, 1))
+    result = Result(kind, count, len(good), *each, round(seconds, 1))
+    print(result, file=sys.stderr)  # a whole run takes minutes
+    return result
 
 
 def simulate_host(cores: int, folder: Path) -> None:

@@ -37,6 +37,9 @@ TURN_PORTS = range(24001, 24100)
 LEASED_PORTS = range(24100, 29400)
 # Another user's suspended process may hold a turn for ever.
 LONGEST_WAIT_FOR_TURN_S = 600
+# Ray's limits on a start cannot be raised, and a busy host can miss them. A mistake fails sooner than this.
+SLOW_FAILURE_S = 15
+START_TRIES = 3
 
 
 def lease(port: int) -> socket.socket | None:
@@ -68,6 +71,35 @@ def turn_to_start() -> Iterator[None]:
         time.sleep(0.1)
     with turn or contextlib.nullcontext():
         yield
+
+
+def should_try_again(tries: int, seconds: float) -> bool:
+    """Of a start that failed after so long."""
+    again = tries < START_TRIES and seconds >= SLOW_FAILURE_S
+    if again:
+        print(f"[ray-fallback] Ray did not start in {seconds:.0f} s. Trying again.", file=sys.stderr)
+    return again
+
+
+def _start_patiently(start: Callable[[], Any], shutdown: Callable[[], Any]) -> Any:
+    import time
+
+    import psutil  # Ray brings its own
+
+    others = set(psutil.Process().children(recursive=True))
+    tries = 0
+    while True:
+        tries, began = tries + 1, time.monotonic()
+        try:
+            return start()
+        except Exception:
+            if not should_try_again(tries, time.monotonic() - began):
+                raise
+        shutdown()
+        for process in set(psutil.Process().children(recursive=True)) - others:
+            with contextlib.suppress(psutil.Error):
+                if STARTED in process.environ():
+                    process.kill()
 
 
 def read_settings(temp: str) -> dict[str, Any]:
@@ -140,7 +172,7 @@ def make_private(ray: Any, temp: str) -> None:
         # The log cap and the clean-up cover the node's own folder only.
         arguments.update(_temp_dir=os.path.join(temp, "ray"), dashboard_port=0, _metrics_export_port=None)
         with turn_to_start(), _environment(start_environment(os.environ, temp, settings)):
-            context = stock_init("local", **arguments)
+            context = _start_patiently(lambda: stock_init("local", **arguments), stock_shutdown)
         with open(record, "w") as file:
             file.write(f"{os.getpid()} {context.address_info['gcs_address']}")
         return context

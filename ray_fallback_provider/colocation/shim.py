@@ -1,5 +1,6 @@
 """The `ray` command of a private node. It confines `ray start` and `ray stop`, and aims the others."""
 
+import itertools
 import json
 import os
 import re
@@ -92,18 +93,39 @@ def start_arguments(
 
 
 def start(ray: Sequence[str], given: Sequence[str], node: Node) -> int:
+    # A worker that fails is replaced, and a Ray that is running is not ours to stop.
+    may_retry = "--head" in given and not node.ray_address()
+    for tries in itertools.count(1):
+        status, failed_after = _start_once(ray, given, node)
+        if not (may_retry and failed_after is not None and hook.should_try_again(tries, failed_after)):
+            break
+        node.stop_ray(0)
+    return status if status >= 0 else 128 - status
+
+
+def _start_once(ray: Sequence[str], given: Sequence[str], node: Node) -> tuple[int, float | None]:
+    """Its status and, if it gave up by itself before Ray was up, after how many seconds."""
     arguments, environ = start_arguments(given, node, os.environ)
     address_file = node.temp / "ray" / "ray_current_cluster"
     before = _modified(address_file)
+    signals: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        signals.append(number)
+        child.send_signal(number)
+
     with hook.turn_to_start():
+        began = time.monotonic()
         child = subprocess.Popen([*ray, *arguments], env={**environ, hook.PAST_SHIM: "1"}, close_fds=False)
-        signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
-        signal.signal(signal.SIGINT, lambda number, _: child.send_signal(number))
+        handlers = {number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)}
         # With --block it never returns, but it writes its address once it is up.
         while child.poll() is None and _modified(address_file) == before:
             time.sleep(0.1)
     status = child.wait()
-    return status if status >= 0 else 128 - status
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    gave_up = status > 0 and not signals and _modified(address_file) == before
+    return status, time.monotonic() - began if gave_up else None
 
 
 def stop(given: Sequence[str], node: Node) -> int:

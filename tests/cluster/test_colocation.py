@@ -8,7 +8,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
+
+from ray_fallback_provider.colocation.processes import is_alive
+from tests.cluster.harness import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -91,6 +95,28 @@ def test_a_crash_loop_stays_under_the_cap(tmp_path):
 
     assert cap // 4 < most_on_disk(cap, "python loop.py", tmp_path) <= cap
     assert len((tmp_path / "crashes").read_text()) == crashes
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("start", ["", "ray start --head && "])
+def test_a_start_that_ray_gives_up_on_is_tried_again(start):
+    driver = "import ray; ray.init(); print(ray.get(ray.remote(lambda: 7).remote()), len(ray.nodes()))"
+    words = [sys.executable, "-m", "ray_fallback_provider", "isolate", "--"]
+    words += ["sh", "-c", f"{start}python -c '{driver}'"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, env=os.environ | JOB, **pipes) as run:
+
+        def named(name):
+            with suppress(psutil.Error):
+                return [p for p in psutil.Process(run.pid).children(recursive=True) if p.name() == name]
+
+        (raylet,) = wait_until(lambda: named("raylet"), "the raylet")
+        raylet.suspend()  # as on a host that is too busy to run it
+        (first_gcs,) = wait_until(lambda: named("gcs_server"), "the GCS")
+        wait_until(lambda: not is_alive(first_gcs) and not is_alive(raylet), "the first try to be cleared")
+        output, errors = run.communicate()
+    assert run.returncode == 0, errors
+    assert "Trying again" in errors and output.splitlines()[-1] == "7 1"
 
 
 def test_four_clusters_that_start_at_once_run_their_tasks_and_see_only_their_own_nodes():

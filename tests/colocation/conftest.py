@@ -21,7 +21,7 @@ print(json.dumps(dict(words=sys.argv[1:], environ=dict(os.environ))))
 
 @pytest.fixture
 def fake_ray(tmp_path, monkeypatch):
-    """Nodes put their Python's folder second on PATH, so theirs is a Python with only this `ray` beside it."""
+    """Nodes put their Python's folder second on PATH, so theirs has only this `ray` beside it."""
     folder = tmp_path / "python"
     folder.mkdir()
     (folder / "ray").write_text(RAY.format(python=f"{sys.executable} -I"))

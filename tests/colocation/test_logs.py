@@ -76,7 +76,11 @@ def test_the_keeper_holds_a_writer_under_the_cap(open_node):
     writer = f"""
 import os, time
 with open({str(log)!r}, "ab", 0) as log:
-    sizes = [(log.write(b"x" * 65535 + b"\\n"), time.sleep(0.005), os.stat(log.name).st_size)[2] for _ in range(600)]
+    sizes = []
+    for _ in range(600):
+        log.write(b"x" * 65535 + b"\\n")
+        time.sleep(0.005)
+        sizes.append(os.stat(log.name).st_size)
 print(max(sizes))"""
     result = node.run(f'{sys.executable} -c "$W"', env={**os.environ, "W": writer}, capture_output=True)
     assert cap // 4 < int(result.stdout) <= cap
