@@ -19,6 +19,7 @@ from ray_fallback_provider.ray_bridge import callers, console, shipping, stock_a
 from ray_fallback_provider.ray_bridge.defaults import fill_defaults
 
 _AS_WRITTEN = "_as_written"
+_PRIORITIES = "_priorities"
 _NOT_ON_THE_HEAD = ("ssh_proxy_command", "ssh_proxy_use_node_id")
 
 
@@ -29,12 +30,16 @@ def fill_out(config: dict[str, Any]) -> dict[str, Any]:
     if problems_in(config):
         # Ray's schema comes between the two, and its messages name no remedy and may quote a secret.
         config["provider"] = {"type": section["type"], "module": section["module"], _AS_WRITTEN: section}
+    else:
+        section[_PRIORITIES] = _take_priorities(config)
     return fill_defaults(config)
 
 
 def bootstrap(config: dict[str, Any]) -> dict[str, Any]:
     config = normalise(copy.deepcopy(config))
     config["provider"] = config["provider"].get(_AS_WRITTEN, config["provider"])
+    for name, priority in config["provider"].pop(_PRIORITIES, {}).items():
+        config["available_node_types"][name]["priority"] = priority
     if problems := problems_in(config):
         raise ConfigError(problems)
     config = fill_defaults(config)
@@ -54,9 +59,16 @@ def bootstrap(config: dict[str, Any]) -> dict[str, Any]:
 
     found = Survey(context, provider, fleet, strict=not callers.is_other_command()).run(launch_hash)
     config["provider"][BOOTSTRAP_KEY] = found.model_dump(mode="json", exclude_defaults=True)
+    _take_priorities(config)
     secrets.set_aside(config["provider"])
     shipping.stage(config["provider"], config["cluster_name"])
     return config
+
+
+def _take_priorities(config: dict[str, Any]) -> dict[str, int]:
+    """An older Ray, here or on the head, refuses the key. We rank by what bootstrapping has stored."""
+    types = config["available_node_types"]
+    return {name: spec.pop("priority") for name, spec in types.items() if "priority" in spec}
 
 
 def prepare(config: Mapping[str, Any]) -> dict[str, Any]:

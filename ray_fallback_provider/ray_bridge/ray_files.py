@@ -40,7 +40,10 @@ def schema_problems(config: Mapping[str, Any]) -> Iterator[Problem]:
             yield Problem((key,), "Ray no longer reads this key", "Move it into `available_node_types`.")
     # Ray drops `min_workers` and the empty legacy keys before it validates.
     kept = {key: value for key, value in config.items() if key not in (*_LEGACY, "min_workers")}
-    validator = jsonschema.Draft7Validator(ray_schema())
+    schema = ray_schema()
+    node_type = schema["properties"]["available_node_types"]["patternProperties"][".*"]
+    node_type["properties"].setdefault("priority", {})  # an older Ray lacks it, and is never shown it
+    validator = jsonschema.Draft7Validator(schema)
     for error in validator.iter_errors({**kept, "provider": {"type": "external"}}):
         yield from _problems(error)
     docker = config.get("docker")

@@ -2,13 +2,18 @@
 
 from collections import Counter
 
+import pytest
+
 from ray_fallback_provider.config import tags
+from ray_fallback_provider.sandbox.simulation.gcs import HAS_TOPOLOGY
 
 REGION = "us-east-1"
 A, B, C, D, E, F = (REGION + letter for letter in "abcdef")
 SMALL, MEDIUM, LARGE = "g5.xlarge", "g5.12xlarge", "p4d.24xlarge"  # 1, 4 and 8 GPUs
 GPU, NODE = {"GPU": 1}, {"GPU": 8}
 SPOT, ON_DEMAND = {"name": "spot", "market": "spot"}, {"name": "on-demand", "market": "on-demand"}
+
+needs_topology = pytest.mark.skipif(not HAS_TOPOLOGY, reason="this Ray has no topology_strategy")
 
 _CLUSTER_KEYS = ("max_workers", "idle_timeout_minutes", "upscaling_speed", "cluster_name")
 

@@ -3,7 +3,6 @@
 import pytest
 
 from ray_fallback_provider.config import labels
-from ray_fallback_provider.sandbox.simulation.gcs import HAS_TOPOLOGY
 from tests.situations.support import (
     GPU,
     LARGE,
@@ -18,13 +17,13 @@ from tests.situations.support import (
     asked,
     cluster,
     held,
+    needs_topology,
     node_type,
     settles,
     stock,
 )
 
 BIG = {"big": LARGE}
-needs_topology = pytest.mark.skipif(not HAS_TOPOLOGY, reason="this Ray has no topology_strategy")
 
 
 def launched(sim):

@@ -12,6 +12,7 @@ from tests.situations.support import (
     B,
     cluster,
     held,
+    needs_topology,
     node_type,
     stock,
 )
@@ -50,6 +51,7 @@ def test_an_actor_that_moves_only_when_its_node_dies_finds_the_replacement_waiti
     assert held(sim) == {B: 1} and len(sim.launch_calls) == 2
 
 
+@needs_topology
 def test_a_gang_member_is_replaced_in_the_gangs_zone_from_the_next_pool(in_memory):
     sim = in_memory(cluster({"gpu": LARGE}, pools=[SPOT, ON_DEMAND]))
     gang = running(sim, sim.ray.gang([NODE] * 3, same_zone=True))
