@@ -129,14 +129,16 @@ def test_spread_replicas_are_moved_together_and_no_request_is_lost(sandbox, wher
         "two workers",
     )
 
-    found = cluster.job(SERVE + FOUR_REPLICAS)
+    job = cluster.start_job(SERVE + FOUR_REPLICAS)
+    output = cluster.finish(job)
 
+    (found,) = cluster.results(job)
     assert len(set(found["before"])) == 2
     assert len(found["small"]) == 3 and len(set(found["small"])) == 1
     assert len(found["large"]) == 1 and found["large"][0] not in found["small"]
     assert found["lost"] == [] and found["answered"] > 20
     assert workers(cluster) == instances
-    assert "fragmentation: it would fit on" in "".join(cluster.logs().values())
+    assert "fragmentation: it would fit on" in output
 
 
 def one_replica(sandbox, scenario=None, **provider):

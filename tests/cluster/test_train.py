@@ -14,8 +14,10 @@ from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
 if os.environ["RAY_TRAIN_V2_ENABLED"] == "1":
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    trainer = {{}}
 else:
     from ray.train.data_parallel_trainer import DataParallelTrainer
+    trainer = {{"trainer_resources": {{"CPU": 0}}}}  # as V2 has it
 
 requested = [0]
 
@@ -50,7 +52,7 @@ DataParallelTrainer(
     train_loop_config={{"folder": os.getcwd()}},
     datasets=datasets,
     scaling_config=ray.train.ScalingConfig(
-        num_workers={GANG}, use_gpu=True, resources_per_worker={{"CPU": 1, "GPU": 1}}
+        num_workers={GANG}, use_gpu=True, resources_per_worker={{"CPU": 1, "GPU": 1}}, **trainer
     ),
     run_config=ray.train.RunConfig(storage_path=os.path.abspath("results")),
 ).fit()
