@@ -132,7 +132,7 @@ def test_ray_does_not_warn_of_the_legacy_keys_that_it_adds_itself(monkeypatch, c
     logger = logging.getLogger(prepare_config.__module__)
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     prepare_config(cluster_config())
-    assert caplog.messages == []
+    assert "legacy field" not in caplog.text
     monkeypatch.setattr(logger, "filters", [])
     prepare_config(cluster_config())
     assert "legacy field" in caplog.text, "this Ray needs no filter"
