@@ -9,7 +9,7 @@ import yaml
 
 from ray_fallback_provider.config import labels
 from tests.backends.slurm.helpers import live_jobs, require_slurm
-from tests.cluster.harness import wait_until
+from tests.cluster.harness import Cluster, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -24,6 +24,23 @@ def where():
 node_id, partition = ray.get(where.remote())
 nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 result({"partition": partition, "worker": nodes.pop(node_id), "others": list(nodes.values())})
+"""
+LOG_CAP = 32 << 20
+FLOOD_A_LOG = f"""
+import os, time
+
+@ray.remote(num_gpus=1)
+def flood():
+    most = 0
+    # Like a job's driver log, this is a file that Ray does not rotate.
+    with open(os.environ["RAY_TMPDIR"] + "/ray/session_latest/logs/job-driver-1.log", "ab", 0) as log:
+        for _ in range({3 * LOG_CAP >> 16}):
+            log.write(b"x" * 65535 + b"\\n")
+            most = max(most, os.fstat(log.fileno()).st_size)
+            time.sleep(0.005)
+    return most
+
+result(ray.get(flood.remote()))
 """
 
 
@@ -65,14 +82,19 @@ def test_with_the_first_partition_busy_a_gpu_job_runs_in_the_second(sandbox):
     wait_until(lambda: not list(Path.home().glob(".ray-fallback/slurm/*/*/*/")), "the nodes' files to go")
 
 
-def test_with_every_partition_busy_the_job_runs_on_ec2(sandbox):
+def burst(sandbox):
+    """A cluster that is up, whose head is in a partition of its own and whose other partitions are busy."""
     require_slurm()
     partitions = {"login": {}, "fast": {"gpus": 8, "busy": True}, "slow": {"gpus": 8, "busy": True}}
     cluster = sandbox({"slurm": {"partitions": partitions}})
-    slurm = cluster.sandbox.stand_ins["slurm"]
     config = example("slurm-then-aws.yaml")
     config["provider"]["pools"].insert(0, {"name": "head", "cloud": "slurm", "partition": "login"})
     cluster.up(config)
+    return cluster, cluster.sandbox.stand_ins["slurm"]
+
+
+def test_with_every_partition_busy_the_job_runs_on_ec2(sandbox):
+    cluster, slurm = burst(sandbox)
 
     found = cluster.job(ON_A_GPU)
 
@@ -84,3 +106,37 @@ def test_with_every_partition_busy_the_job_runs_on_ec2(sandbox):
 
     cluster.down()
     assert live_jobs(slurm) == {} and cluster.ledger.live() == []
+
+
+@pytest.mark.extra
+def test_a_head_that_is_cancelled_takes_its_cloud_workers_with_it(sandbox):
+    cluster, slurm = burst(sandbox)
+    cluster.job(ON_A_GPU)
+    assert len(cluster.workers) == 1
+
+    slurm.run("scancel", "--partition=login")
+    wait_until(lambda: not slurm.run("squeue", "-h", "--partition=login"), "the head's job to end")
+    assert live_jobs(slurm) == {} and cluster.ledger.live() == []
+
+
+@pytest.mark.extra
+def test_two_clusters_share_a_host_and_a_home_and_each_keeps_to_its_own_log_cap(sandbox):
+    require_slurm()
+    first = sandbox({"slurm": {"partitions": {"fast": {"gpus": 8}, "slow": {"gpus": 8}}}}, clouds=())
+    second = Cluster(first.sandbox, first.folder / "second")
+    second.folder.mkdir()
+    config = example("slurm.yaml")
+    config["provider"]["max_log_bytes"] = LOG_CAP
+    for name, cluster in (("first", first), ("second", second)):
+        cluster.file.write_text(yaml.safe_dump(config | {"cluster_name": name}))
+    for up in [cluster.start("ray", "up", "--yes", cluster.file) for cluster in (first, second)]:
+        first.finish(up)
+    found = [cluster.job(ON_A_GPU) for cluster in (first, second)]
+    ids = [{node["NodeID"] for node in (one["worker"], *one["others"])} for one in found]
+    assert len(ids[0]) == len(ids[1]) == 2 and not ids[0] & ids[1]
+
+    first.down()
+
+    assert list(live_jobs(first.sandbox.stand_ins["slurm"]).values()) == ["fast", "fast"]
+    assert {node["NodeID"] for node in second.nodes()} == ids[1]
+    assert LOG_CAP // 4 < second.job(FLOOD_A_LOG) <= LOG_CAP
