@@ -13,6 +13,7 @@ from ray_fallback_provider.launching.census import census
 from ray_fallback_provider.launching.claims import Claims
 from ray_fallback_provider.launching.context import Context
 from ray_fallback_provider.launching.demand.pending import Pending
+from ray_fallback_provider.launching.demand.scope import Scope
 from ray_fallback_provider.launching.joining import Joining
 from ray_fallback_provider.launching.moves.moves import Moves
 from ray_fallback_provider.launching.observation import Observation, RayControl
@@ -39,6 +40,7 @@ class Launcher:
         self._parts = Parts(c, self._pending)
         self._queues = Queues(c, self._pending)
         self._joining = Joining(c)
+        self._scope = Scope(c)
         self._moves = Moves(c, self._pending)
         self._reporter = Reporter(c, self._pending, self._claims, self._queues, self._moves)
         self._seen_at: float | None = None
@@ -84,6 +86,7 @@ class Launcher:
             c.reaper.retry()
             self._joining.check([id for id in self._shown if c.alive(id)])
             self._pending.observe()
+            self._scope.tell_of_split_gangs()
             self._queues.check()
             self._moves.before_planning()
             self._plan()
@@ -103,6 +106,20 @@ class Launcher:
             standing = set(map(MIN_WORKERS_KEY.format, self.context.cluster.node_types))
             hosts = (ids for key, ids in self.plan.hosts.items() if key not in standing)
             return self._pending.kept().union(self._moves.kept(), *hosts)
+
+    def in_the_way(self) -> set[str]:
+        """Idle nodes that are to go before their time, so that Ray does not spread a gang to them."""
+        with self._lock:
+            nodes = {node.id: node for node in self._nodes}
+            # Only for a gang whose nodes are all delivered, since any other may yet go elsewhere.
+            gangs = [
+                (gang, [nodes[id] for id in ids])
+                for key, gang in self._pending.gangs.items()
+                if (ids := self.plan.hosts.get(key))
+                and all(self.context.alive(id) and not self._parts.hidden(id) for id in ids)
+                and key not in self._pending.unserved
+            ]
+            return self._scope.in_the_way(gangs, self.kept())
 
     def infeasible(self) -> set[str]:
         """The keys, as Ray's messages give them, of demand that nothing could ever host."""

@@ -89,6 +89,8 @@ class Parts:
             elif part.gangs & waiting:
                 if self._held_too_long(id, part, counted=bool(users[id])):
                     short.append(id)
+            elif part.gangs & unfinished and self._paid_for(id):
+                part.since = now  # its gang is being tried elsewhere, and may come back
             elif not any(map(self._pending.expected, part.gangs)):
                 if part.hidden and not users[id] and not raylet:
                     spare.append(id)
@@ -102,6 +104,10 @@ class Parts:
         instance = self._c.fleet.get(id)
         return instance is not None and instance.state is State.QUEUED
 
+    def _paid_for(self, id: str) -> bool:
+        instance = self._c.fleet.get(id)
+        return instance is not None and instance.market == "reserved"
+
     def _longest(self, part: _Part) -> float:
         provider = self._c.cluster.provider
         # Once Ray has it, there is time to replace one member that never joins, but not one after another.
@@ -110,9 +116,8 @@ class Parts:
 
     def _held_too_long(self, id: str, part: _Part, counted: bool) -> bool:
         c, now = self._c, self._c.clock.now()
-        instance = c.fleet.get(id)
-        if counted and instance and instance.market == "reserved":
-            part.since = now  # it is paid for anyway, and its gang only waits out a pool's `wait_seconds`
+        if counted and self._paid_for(id):
+            part.since = now  # its gang only waits out a pool's `wait_seconds`
             return False
         part.short_since = now if part.short_since is None else part.short_since
         return now - part.short_since >= c.cluster.provider.gang_hold_seconds

@@ -1,5 +1,6 @@
 """Takes the place of Ray's scheduler. It tells Ray what to remove, and never what to launch."""
 
+import uuid
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -30,7 +31,8 @@ class FallbackScheduler:
         if not any(r.node_kind == NodeKind.HEAD and r.status == Instance.RAY_RUNNING for r in records):
             return SchedulingReply()
         self._launcher.round(_observe(request))
-        reply = SchedulingReply(to_terminate=self._removals(request))
+        removals = self._removals(request)
+        reply = SchedulingReply(to_terminate=[*removals, *self._early_removals(request, removals)])
         _add_infeasible(reply, request, self._launcher.infeasible())
         return reply
 
@@ -73,6 +75,32 @@ class FallbackScheduler:
                 removals.append(removal)
                 message = f"Removing {id} ({removal.instance_type}): {removal.details}."
                 self._launcher.context.chronicle.tell("removal", message)
+        return removals
+
+    def _early_removals(self, request: Any, others: list[Any]) -> list[Any]:
+        """As idle, so that a node which has just taken work refuses the drain."""
+        ids, gone = self._launcher.in_the_way(), {removal.instance_id for removal in others}
+        why = "it is idle, and Ray would give it part of a gang whose other nodes are elsewhere"
+        removals = []
+        for instance in request.current_instances if ids else ():
+            id, record, node = instance.cloud_instance_id, instance.im_instance, instance.ray_node
+            running = record.status == Instance.RAY_RUNNING and record.instance_id not in gone
+            if id in ids and running and node is not None and node.idle_duration_ms > 0:
+                removals.append(
+                    TerminationRequest(
+                        id=str(uuid.uuid4()),
+                        instance_id=record.instance_id,
+                        ray_node_id=node.node_id.hex(),
+                        cause=TerminationRequest.Cause.IDLE,
+                        instance_type=record.instance_type,
+                        instance_status=record.status,
+                        idle_duration_ms=node.idle_duration_ms,
+                        details=why,
+                    )
+                )
+                self._launcher.context.chronicle.tell(
+                    "removal", f"Removing {id} ({record.instance_type}): {why}."
+                )
         return removals
 
 

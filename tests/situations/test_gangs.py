@@ -290,3 +290,33 @@ def test_a_data_request_beside_train_buys_only_what_exceeds_the_gang(in_memory):
     sim.ray.request_resources([NODE])
     sim.run(120)
     assert (run.running, launched(sim)) == (True, 3)
+
+
+def test_help_keeps_the_nodes_that_ray_may_yet_use(in_memory):
+    sim = in_memory(cluster({"small": SMALL, "medium": MEDIUM}, idle_timeout_minutes=1))
+    # Ray gives the roomiest nodes to the GPU bundles, so it takes three medium ones to leave one over.
+    gang = sim.ray.gang([GPU, GPU, {"CPU": 40}], strategy="STRICT_SPREAD")
+    assert sim.until(lambda: gang.running, 900)
+    sim.run(120)
+    assert held(sim, "type") == {"medium": 3}
+
+
+def test_when_help_fails_its_nodes_are_not_kept(in_memory):
+    sim = in_memory(cluster({"small": SMALL, "medium": MEDIUM}, idle_timeout_minutes=1))
+    gang = sim.ray.gang([GPU] * 4 + [{"CPU": 40}], strategy="STRICT_SPREAD")
+    sim.run(900)
+    assert (gang.running, held(sim, "type")) == (False, {"small": 4, "medium": 1})
+
+
+def test_reserved_parts_are_kept_while_their_gang_tries_other_places(in_memory):
+    reserved = {"name": "paid-for", "market": "reserved", "reservation_ids": ["cr-0abc"]}
+    spot = {"name": "spot", "market": "spot", "wait_seconds": 300}
+    sim = in_memory(
+        cluster(BIG, pools=[reserved, spot, ON_DEMAND], gang_scope="zone"),
+        reservations=[{"id": "cr-0abc", "zone": B, "instance_type": LARGE, "count": 2}],
+        capacity=[{"market": "spot", "count": 1}],
+    )
+    gang = sim.ray.gang([NODE] * 4)
+    assert sim.until(lambda: gang.running, 400)
+    assert held(sim, "market", "zone") == {("reserved", B): 2, ("on-demand", B): 2}
+    assert launched(sim) == 4

@@ -25,6 +25,7 @@ class Pending:
         self.gangs: dict[str, Gang] = {}
         self.tasks: dict[str, Tasks] = {}
         self._requests: list[ResourceRequest] = []
+        self.unserved: set[str] = set()  # the keys of demand that lacked a node in the last plan
         self._paused: set[str] = set()
         self._since: dict[str, float] = {}  # demand that needs nodes which do not run yet
         self._last_hosts: dict[str, frozenset[str]] = {}
@@ -77,7 +78,8 @@ class Pending:
     def note(self, plan: Plan, in_flight: Collection[str]) -> None:
         """Learn from a plan. `in_flight` holds the keys of demand that has a claim open."""
         c, now = self._c, self._c.clock.now()
-        unserved = {w.demand for w in plan.waiting}.union(in_flight, *(x.demand for x in plan.launches))
+        waiting = {w.demand for w in plan.waiting}
+        self.unserved = unserved = waiting.union(in_flight, *(x.demand for x in plan.launches))
         for key in unserved:
             self._since.setdefault(key, now)
         starting = {
@@ -96,7 +98,8 @@ class Pending:
         served = {key: plan.hosts.get(key, frozenset()) for key in self.gangs if key not in unserved}
         self._gang_lag.note(served, c.seen.raylets)
         for key, gang in self.gangs.items():
-            self._last_hosts[key] = plan.hosts.get(key, frozenset())
+            counted = plan.hosts.get(key, frozenset())
+            self._last_hosts[key] = counted if key in waiting else counted | self._stuck.hopes(key)
             hosts = [c.seen.raylets[id] for id in served.get(key, ()) if id in c.seen.raylets]
             self._stuck.watch_gang(gang, hosts if len(hosts) == len(served.get(key, ())) else None, now)
         for key, tasks in self.tasks.items():
@@ -105,7 +108,7 @@ class Pending:
 
     def kept(self) -> set[str]:
         """Nodes that a gang counts on, or that Ray may yet place it on."""
-        return {id for key, ids in self._last_hosts.items() if ids for id in ids | self._stuck.avoid(key)}
+        return set[str]().union(*self._last_hosts.values())
 
     def take_ended_waits(self) -> tuple[float, ...]:
         ended, self._waits_ended = self._waits_ended, []

@@ -18,6 +18,7 @@ class _Watch:
     count: int = 0
     avoid: frozenset[str] = frozenset()
     helps: int = 0
+    given_up: bool = False
 
 
 class Stuck:
@@ -28,6 +29,11 @@ class Stuck:
     def avoid(self, key: str) -> frozenset[str]:
         watch = self._watches.get(key)
         return watch.avoid if watch else frozenset()
+
+    def hopes(self, key: str) -> frozenset[str]:
+        """Nodes that the plan avoids, but that Ray may yet use together with the new ones."""
+        watch = self._watches.get(key)
+        return watch.avoid if watch and not watch.given_up else frozenset()
 
     def keep_only(self, keys: Collection[str]) -> None:
         for key in [key for key in self._watches if key not in keys]:
@@ -40,9 +46,10 @@ class Stuck:
         if not self._overdue(watch, bool(hosts), GANG_SECONDS, now) or not hosts:
             return
         if watch.helps >= GANG_HELPS:
+            watch.given_up = True
             message = (
                 "A gang fits the running nodes, but Ray does not place it, and more nodes did not help. "
-                "See `ray list placement-groups --detail`."
+                "If its bundles differ, give each a label selector for its node type (ray.io/node-group)."
             )
             self._chronicle.tell_once(("stuck", gang.key), "waiting", message)
             return

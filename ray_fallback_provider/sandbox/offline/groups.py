@@ -136,7 +136,7 @@ class Seller:
         if machine.price is None:
             self.warn("Where a price is unknown, smaller counts as cheaper. State it in `provider.prices`.")
         else:
-            self.warn("Prices are illustrative, but for those that `provider.prices` states.")
+            self.warn("Prices are illustrative, except those that `provider.prices` states.")
 
     def _queued(self, config: Mapping[str, Any], pool: Pool, name: str) -> OfferingGroup:
         partitions = self.scenario.slurm.partitions if self.scenario.slurm else {}
