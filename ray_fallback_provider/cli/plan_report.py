@@ -21,10 +21,11 @@ def make(cluster: Cluster, work: Sequence[Work], top: int, notes: Sequence[str])
     notes = list(notes)
     if (at_once := idle.at_once(work)) < total["nodes"]:
         notes.append(f"upscaling_speed starts {at_once} of these nodes at once, and the rest as those join.")
-    if any(
-        o.market == "spot" and o.group.instance_type in cluster.provider.prices for o in cluster.offerings
-    ):
+    spot = [offering for offering in cluster.offerings if offering.market == "spot"]
+    if any(o.group.instance_type in cluster.provider.prices.keys() - o.pool.prices.keys() for o in spot):
         notes.append("Spot is shown at the on-demand price in `provider.prices`, the most that it can cost.")
+    if cluster.provider.max_usd_per_hour is not None and any(o.price != o.top_price for o in spot):
+        notes.append("The spend cap counts spot at its on-demand price, the most that it can cost.")
     notes += [
         f"Work keeps trying pool {pool.name} for {pool.wait_seconds:g} s before it may use a later one."
         for pool in cluster.pools[:-1]

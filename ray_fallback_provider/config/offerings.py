@@ -112,11 +112,13 @@ def _prices(
     provider: ProviderConfig, pool: Pool, group: OfferingGroup, place: Place
 ) -> tuple[float | None, float | None]:
     name = group.instance_type
+    stated = provider.prices.get(name)
     if name in pool.prices:
-        return pool.prices[name], pool.prices[name]
+        # Whatever a spot pool says that it costs today, it can rise to the on-demand price.
+        ceiling = (group.on_demand_price if stated is None else stated) if group.market == "spot" else None
+        return pool.prices[name], max(pool.prices[name], ceiling or 0)
     if group.market == "reserved":
         return 0.0, 0.0
-    stated = provider.prices.get(name)
     if stated is not None:
         return stated, stated
     if pool.site.cloud == "slurm":

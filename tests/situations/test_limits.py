@@ -52,6 +52,15 @@ def test_work_uses_the_min_workers_and_a_lost_one_is_replaced(in_memory):
         ({"types": {"gpu": node_type(SMALL, max_workers=2)}}, 2, "max_workers"),
         ({"max_gpus": 4}, 4, "max_gpus"),
         ({"max_usd_per_hour": 3.05, "prices": {SMALL: 1, "m5.large": 0.1}}, 2, "max_usd_per_hour"),
+        (
+            {
+                "max_usd_per_hour": 3.05,
+                "prices": {SMALL: 1, "m5.large": 0.1},
+                "pools": [{**SPOT, "prices": {SMALL: 0.3}}],  # it can rise to the on-demand price
+            },
+            2,
+            "max_usd_per_hour",
+        ),
         ({"pools": [{**ON_DEMAND, "max_nodes": 3}]}, 2, "max_nodes"),  # the head is the third
     ],
 )
