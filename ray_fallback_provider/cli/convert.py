@@ -24,7 +24,8 @@ from ray_fallback_provider.ray_bridge.ray_files import stock_defaults
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write to this file, which may be STOCK_FILE itself.",
 )
-def command(stock_file: Path, target: Path | None) -> None:
+@click.option("--force", is_flag=True, help="Replace the --output file if it is another that exists.")
+def command(stock_file: Path, target: Path | None, force: bool) -> None:
     """Print a `type: aws` or `type: gcp` cluster file, switched to this provider.
 
     Comments and layout are kept. Notes, and anything that `check` finds in the result, go to stderr.
@@ -34,6 +35,8 @@ def command(stock_file: Path, target: Path | None) -> None:
         result = parse_document(converted.text, str(target or "<output>"))
     if target is None:
         click.echo(converted.text.encode(), nl=False)  # as bytes, so that it is UTF-8 in any locale
+    elif not force and target.is_file() and target.stat().st_size and not target.samefile(stock_file):
+        raise click.BadParameter(f"{target} exists. Add --force to replace it.", param_hint="--output")
     else:
         _write(target, converted.text, stock_file)
     for note in converted.notes:

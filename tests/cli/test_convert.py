@@ -168,3 +168,12 @@ def test_output_may_replace_the_stock_file_and_stays_as_private_as_it(tmp_path):
         assert run("convert", stock, "-o", target).exit_code == 0
         assert (target.read_text(), target.stat().st_mode & 0o777) == (expected, 0o600)
     assert run("convert", stock, "-o", tmp_path / "nowhere" / "new.yaml").exit_code == 2
+
+
+def test_output_replaces_another_file_only_by_force(tmp_path):
+    stock, edited = written(tmp_path, MINIMAL, "stock.yaml"), written(tmp_path, "# my pools\n")
+    refused = run("convert", stock, "-o", edited)
+    assert (refused.exit_code, edited.read_text()) == (2, "# my pools\n")
+    assert "--force" in refused.stderr
+    assert run("convert", stock, "-o", edited, "--force").exit_code == 0
+    assert edited.read_text() == run("convert", stock).stdout
