@@ -34,6 +34,8 @@ class Cluster:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Cluster":
+        if not isinstance(config, Mapping):
+            raise TypeError(f"The config must be a loaded cluster file, not a {type(config).__name__}.")
         if BOOTSTRAP_KEY not in config["provider"]:
             raise ConfigError.at(
                 ("provider",),

@@ -17,6 +17,7 @@ from ray_fallback_provider.config.validation import is_secret
 FilePath = str | os.PathLike[str]
 
 _TAG = "tag:yaml.org,2002:"
+_QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LOOKALIKES = "\u00a0\u200b\u2018\u2019\u201c\u201d"  # what a word processor or a web page makes of text
 
@@ -98,7 +99,7 @@ def _syntax_error(file: str, text: str, error: yaml.MarkedYAMLError) -> ConfigEr
     """PyYAML's own message quotes the file, which may hold a secret."""
     lines = text.split("\n")
     line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
-    problem = re.sub(r"""'[^'<]{5,}'|"[^"]{5,}\"""", "here", error.problem or "it ends too soon")
+    problem = _QUOTED.sub(_unless_text, error.problem or "it ends too soon")
     if "\\t" in problem or lines[line].startswith("\t"):
         return _refusal(file, "has a tab, which Ray's YAML reader refuses", "Use spaces.", line)
     if "another document" in problem:
@@ -114,7 +115,14 @@ def _syntax_error(file: str, text: str, error: yaml.MarkedYAMLError) -> ConfigEr
     remedy = f"Check the indentation, quotes and brackets of {where}."
     if "alias" in problem:
         remedy = "Define its anchor above, or put a value that starts with `*` in quotes."
+    if "tag" in problem:
+        problem, remedy = "`!` starts a tag", "Put a value that starts with `!` in quotes."
     return _refusal(file, f"is not valid YAML: {problem}", remedy, line)
+
+
+def _unless_text(quoted: re.Match[str]) -> str:
+    """Keeps PyYAML's punctuation and token names, such as '}' and '<block end>'."""
+    return quoted[0] if len(quoted[0]) < 7 or re.fullmatch(r"'<[a-z ]+>'", quoted[0]) else "here"
 
 
 def _lookalike_in(text: str) -> tuple[str, str] | None:

@@ -112,7 +112,8 @@ class Reasons:
             kinds = list(dict.fromkeys(limit.kind for limit in exceeded))
             kind = next((kind for kind in kinds if len(kinds) == 1 or without(kind, "shortage")), None)
             if exceeded:
-                return self._caps([limit for limit in exceeded if kind in (None, limit.kind)]), None
+                caps = [limit for limit in exceeded if kind in (None, limit.kind)]
+                return self._caps(caps, alone=self._is_alone()), None
         return self._busy(), None
 
     def _never_gang(self, search: Search) -> Why | None:
@@ -210,11 +211,17 @@ class Reasons:
         text = f"{stock.cause} ({stock.detail})" if stock.detail else stock.cause
         return f"{text}, at most {stock.at_most} to be had" if with_bound and stock.at_most > 0 else text
 
-    def _caps(self, limits: Sequence[Limit]) -> Why:
+    def _is_alone(self) -> bool:
+        """Whether one gang is all the work that there is."""
+        snapshot = self._draft.snapshot
+        return len(snapshot.gangs) + len(snapshot.tasks) == 1 and all(n.is_head for n in snapshot.nodes)
+
+    def _caps(self, limits: Sequence[Limit], alone: bool = False) -> Why:
         limits = list(dict.fromkeys(limits))
         names = [self._name(limit) for limit in limits]
         reason = f"it would exceed {' and '.join(f'{name} ({value:g})' for name, value in names)}"
-        remedy = f"raise {' or '.join(name for name, _ in names)}, or let other work finish"
+        otherwise = "ask for less" if alone else "let other work finish"
+        remedy = f"raise {' or '.join(name for name, _ in names)}, or {otherwise}"
         return Why(limits[0].kind, reason, remedy)
 
     def _name(self, limit: Limit) -> tuple[str, float]:

@@ -40,10 +40,16 @@ def run(folder, command, changes, *flags):
 
 def what_bootstrapping_makes():
     ec2 = boto3.client("ec2", region_name="eu-west-1")
+    iam = boto3.client("iam", region_name="eu-west-1")
+    roles = [role["RoleName"] for role in iam.list_roles()["Roles"]]  # the stand-in starts with Ray's, bare
     return (
         ec2.describe_key_pairs()["KeyPairs"],
         [g for g in ec2.describe_security_groups()["SecurityGroups"] if "ray" in g["GroupName"]],
-        boto3.client("iam", region_name="eu-west-1").list_roles()["Roles"],
+        [
+            policy
+            for role in roles
+            for policy in iam.list_attached_role_policies(RoleName=role)["AttachedPolicies"]
+        ],
         list(Path(os.environ["HOME"]).glob(".ssh/*")),
     )
 

@@ -127,6 +127,18 @@ def test_a_syntax_error_does_not_quote_the_file(tmp_path, value):
     assert secret not in str(refusal(tmp_path, f"key: {value.format(secret)}\n", load_yaml))
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a: {b: 1\nc: {d: 2}\n", "expected ',' or '}', but got ':'"),
+        ("a: [b\nc: d\ne: f\n", "expected ',' or ']', but got ':'"),
+        ("a: !spot\n", "Put a value that starts with `!` in quotes"),
+    ],
+)
+def test_a_syntax_error_names_the_punctuation(tmp_path, text, words):
+    assert words in str(refusal(tmp_path, text, load_yaml))
+
+
 def aliases(first, levels, width):
     lines = [f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * width)}]" for i in range(1, levels)]
     return "\n".join([f"a0: &a0 {first}", *lines])

@@ -200,9 +200,8 @@ class Survey:
             message = f"no zone of the pool `{one.pool.name}` sells {instance_type}"
             remedy = f"It is sold in {', '.join(sorted(selling))}."
             if not selling:
-                remedy = (
-                    f"No zone of {self.site.region} does: check its name, or add a pool in another region."
-                )
+                message = f"no zone of {self.site.region} sells {instance_type}"
+                remedy = "Check its name, or add a pool in another region."
             self.note(
                 Problem(("available_node_types", one.name, "node_config", "InstanceType"), message, remedy)
             )

@@ -48,7 +48,7 @@ def test_a_sound_file_passes_and_nothing_is_created(aws):
         ({"SubnetIds": ["subnet-9"]}, "SubnetIds", "no subnet subnet-9"),
         ({"SecurityGroupIds": ["sg-9"]}, "SecurityGroupIds", "no security group sg-9"),
         ({"LaunchTemplate": {"LaunchTemplateName": "nine"}}, "LaunchTemplate", "no launch template nine"),
-        ({"InstanceType": "g5.xlarg"}, "InstanceType", "check its name"),
+        ({"InstanceType": "g5.xlarg"}, "InstanceType", "Check its name"),
         ({"InstanceType": "p5.48xlarge"}, "InstanceType", "It is sold in eu-west-1c"),
         ({"IamInstanceProfile": {"Name": "workers"}}, "IamInstanceProfile", "iam:PassRole"),
     ],
