@@ -1,8 +1,8 @@
 """The manual is true: its YAML loads, its commands run, its links lead somewhere.
 
 An HTML comment on the line above a block changes what is expected of it: `stock` for a file of Ray's own
-providers, `wrong` for something that must be refused, `not ours` for another tool's YAML, and `not run` for
-commands that are only parsed.
+providers, `wrong` for something that must be refused, `not ours` for another tool's YAML, `not run` for
+commands that are only parsed, and `into FILE` for sections that the reader is to put into that file.
 """
 
 import json
@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 import click
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from ray_fallback_provider.cli.check import offline_problems
@@ -122,7 +123,8 @@ def test_the_json_and_python_blocks_parse():
 def folder(page, tmp_path, monkeypatch):
     """Where a reader of `page` stands: a checkout, with the files that the page shows or assumes."""
     shutil.copytree(ROOT / "cluster_configs", tmp_path / "cluster_configs")
-    (tmp_path / "cluster.yaml").write_text(first_yaml("docs/config.md"))
+    if "--output cluster.yaml" not in page.text:
+        (tmp_path / "cluster.yaml").write_text(first_yaml("docs/config.md"))
     (tmp_path / "stock.yaml").write_text(first_yaml("docs/switching.md"))
     for block in page.blocks:
         if block.file_name:
@@ -167,8 +169,13 @@ def runnable(page):
 @pytest.mark.slow
 @each_page(runnable)
 def test_the_commands_run(page, folder):
-    for command in runnable(page):
-        run(command)
+    for block in page.blocks:
+        if block.marker.startswith("into "):
+            file = Path(block.marker.removeprefix("into "))
+            file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | yaml.safe_load(block.text)))
+        for command in runnable(page):
+            if command.where == block.where:
+                run(command)
 
 
 @each_page(lambda page: page.mentions)

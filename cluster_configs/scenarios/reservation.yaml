@@ -5,6 +5,5 @@ reservations:
   - {id: cr-0abc, zone: eu-west-1b, instance_type: p4d.24xlarge, count: 2}
 capacity:
   - {market: spot, count: 0}
-# A subnet that a cluster file names comes into being by itself. List it here to choose its zone.
-subnets:
-  - {id: subnet-0abc, zone: eu-west-1b}
+workload:
+  - {gang: "4x{GPU: 8}", run_seconds: 3600}
