@@ -15,6 +15,8 @@ from ray_fallback_provider.colocation import Node, NodeError, aim_at_head, hook,
 from ray_fallback_provider.colocation.environment import MOVED_PORT
 from ray_fallback_provider.colocation.processes import is_alive
 
+pytestmark = pytest.mark.slow
+
 HEAD = (
     "ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml"
 )

@@ -216,6 +216,7 @@ def test_a_worker_gets_the_launchers_ray_in_place_of_its_images_and_nothing_else
     assert not {shipping.DISTRIBUTION, "pydantic"} & machine.packages().keys()
 
 
+@pytest.mark.extra
 @pytest.mark.slow
 def test_a_python_without_pip_gets_a_virtual_environment_that_later_commands_find(machine):
     machine.shell("rm -r python/lib/*/site-packages/pip")

@@ -239,6 +239,7 @@ SPOT_COMES_BACK = Scenario(
 )
 
 
+@pytest.mark.extra
 @pytest.mark.slow
 @pytest.mark.parametrize("example", [True, False])
 def test_skipping_quiet_rounds_changes_no_figure(example):

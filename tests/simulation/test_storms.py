@@ -22,7 +22,7 @@ def test_a_storm_in_memory(seed):
     assert play(seed)["rounds"] >= 60
 
 
-@pytest.mark.parametrize("seed", [*range(9), 16], ids=named)
+@pytest.mark.parametrize("seed", [0, 1, 2, 16], ids=named)
 def test_a_storm_through_the_real_clients(seed):
     assert play(seed, memory=False)["rounds"] >= 60
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.situations.support import GPU, LARGE, NODE, cluster, node_type
 
+pytestmark = pytest.mark.slow
+
 
 def fragmented(start, small=None, count=3, large=lambda ray: ray.tasks(NODE, 1), **provider):
     config = cluster({"gpu": node_type(LARGE, min_workers=2)}, max_workers=2, pack=False, **provider)

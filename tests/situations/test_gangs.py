@@ -62,6 +62,7 @@ def test_a_gang_that_falls_short_holds_nothing(on_ec2):
     assert not sim.state.infeasible_gang_resource_requests
 
 
+@pytest.mark.slow
 def test_a_gang_that_cannot_be_served_causes_no_churn_and_is_served_when_stock_returns(in_memory):
     sim = in_memory(cluster(BIG), capacity=stock(LARGE, 1, 1, 1, until_seconds=1800))
     gang = sim.ray.gang([NODE] * 4)
@@ -301,6 +302,7 @@ def test_help_keeps_the_nodes_that_ray_may_yet_use(in_memory):
     assert held(sim, "type") == {"medium": 3}
 
 
+@pytest.mark.slow
 def test_when_help_fails_its_nodes_are_not_kept(in_memory):
     sim = in_memory(cluster({"small": SMALL, "medium": MEDIUM}, idle_timeout_minutes=1))
     gang = sim.ray.gang([GPU] * 4 + [{"CPU": 40}], strategy="STRICT_SPREAD")

@@ -43,6 +43,7 @@ def test_a_job_waits_its_time_and_then_moves_to_the_next_queue(in_memory, limit)
     assert held(sim) == {"p2": 2} and not in_line(sim) and len(sim.launch_calls) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "submit", [lambda r: r.tasks(GPU, 2), lambda r: r.gang([GPU] * 2), lambda r: r.train([GPU] * 2)]
 )

@@ -5,6 +5,8 @@ import pytest
 from ray_fallback_provider.config import labels
 from tests.situations.support import GPU, LARGE, ON_DEMAND, SMALL, SPOT, cluster, held, node_type
 
+pytestmark = pytest.mark.slow
+
 NO_SPOT = [{"market": "spot", "count": 0}]
 
 

@@ -7,6 +7,8 @@ from ray_fallback_provider.config.parsing import parse_provider
 from ray_fallback_provider.config.pools import pools_of
 from tests.backends.ec2.support import OHIO, REGION, A, B, cluster_file, workers_of
 
+pytestmark = pytest.mark.slow
+
 WORKER = "available_node_types.worker.node_config"
 
 

@@ -11,6 +11,8 @@ from ray_fallback_provider.config import tags
 from ray_fallback_provider.sandbox.ledger import Machine, Where
 from tests.backends.ec2.support import REGION, A, ids
 
+pytestmark = pytest.mark.slow
+
 NEVER_WAS = "i-0123456789abcdef0"
 PERSISTENT = {
     "MarketType": "spot",

@@ -12,6 +12,8 @@ from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.sandbox.ec2.catalog import instance_types
 from tests.backends.ec2.support import A, B, C, D
 
+pytestmark = pytest.mark.slow
+
 EFA = [{"DeviceIndex": min(card, 1), "NetworkCardIndex": card, "InterfaceType": "efa"} for card in range(2)]
 SPOT = {"InstanceMarketOptions": {"MarketType": "spot", "SpotOptions": {"MaxPrice": "0.9"}}}
 

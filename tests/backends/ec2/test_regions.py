@@ -9,6 +9,8 @@ from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.ray_bridge.stock_aws import bootstrap_aws
 from tests.backends.ec2.support import OHIO, A, B, Prepared, cluster_file
 
+pytestmark = pytest.mark.slow
+
 TWO_REGIONS = [{"name": "home"}, {"name": "ohio", "region": OHIO}]
 
 

@@ -5,6 +5,8 @@ from ray_fallback_provider.backends.errors import Action, CloudError, Scope
 from ray_fallback_provider.config import tags
 from tests.backends.ec2.support import A, B, C, ids
 
+pytestmark = pytest.mark.slow
+
 
 def reservation(name, zone=A, count=2, instance_type="g5.xlarge", **more):
     return {"id": name, "zone": zone, "instance_type": instance_type, "count": count, **more}

@@ -12,6 +12,8 @@ from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.sandbox.gce.catalog import CARDS
 from tests.backends.gce.project import A100, T4, cluster
 
+pytestmark = pytest.mark.slow
+
 WORKER = "available_node_types.worker.node_config"
 
 

@@ -5,6 +5,8 @@ from ray_fallback_provider.backends.errors import Action, Cause, CloudError, Sco
 from ray_fallback_provider.backends.gce.client import OPERATION_SECONDS
 from tests.backends.gce.project import A100, FROM_SNAPSHOT, T4, cluster, ids
 
+pytestmark = pytest.mark.slow
+
 BOTH_WAYS = pytest.mark.parametrize("worker", [T4, FROM_SNAPSHOT], ids=["bulk", "one by one"])
 
 
