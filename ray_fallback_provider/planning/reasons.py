@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
+from ray_fallback_provider.config.labels import POOL
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.planning.demand import Gang
 from ray_fallback_provider.planning.gangs import Gangs, Option, Search
@@ -220,6 +221,9 @@ class Reasons:
         limits = list(dict.fromkeys(limits))
         names = [self._name(limit) for limit in limits]
         reason = f"it would exceed {' and '.join(f'{name} ({value:g})' for name, value in names)}"
+        head_pools = {node.labels.get(POOL) for node in self._draft.snapshot.nodes if node.is_head}
+        if any(limit.kind == "max_nodes" and limit.of in head_pools for limit in limits):
+            reason += ", counting the head"
         otherwise = "ask for less" if alone else "let other work finish"
         remedy = f"raise {' or '.join(name for name, _ in names)}, or {otherwise}"
         return Why(limits[0].kind, reason, remedy)

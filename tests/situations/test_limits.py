@@ -3,6 +3,7 @@
 import pytest
 
 from ray_fallback_provider.config import labels
+from ray_fallback_provider.config.errors import ConfigError
 from tests.situations.support import (
     GPU,
     MEDIUM,
@@ -71,7 +72,13 @@ def test_a_limit_counts_claims_in_flight_and_says_so(in_memory, keys, nodes, cau
     sim.run(90)
     assert len(sim.workers()) == len(sim.ledger.machines) - 1 == nodes
     assert [waiting.cause for waiting in sim.report().waiting] == [cause]
+    assert ("counting the head" in sim.report().waiting[0].sentence) == (cause == "max_nodes")
     assert not sim.state.infeasible_resource_requests
+
+
+def test_min_workers_above_max_gpus_are_refused_though_only_the_catalog_knows_their_gpus(on_both):
+    with pytest.raises(ConfigError, match=r"provider.max_gpus: 2 is below the 3 GPUs"):
+        on_both(cluster({"gpu": node_type(SMALL, min_workers=3)}, max_gpus=2))
 
 
 def test_a_full_node_type_or_pool_gives_way_to_the_next(on_both):
