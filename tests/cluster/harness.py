@@ -6,6 +6,7 @@ import subprocess
 import textwrap
 import time
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import yaml
 
@@ -144,6 +145,14 @@ class Cluster:
         job = self.start_job(body)
         self.finish(job, **options)
         return next(reversed(self.results(job)), None)
+
+    def fetch(self, port, path):
+        """What one of Ray's servers answers on loopback."""
+        token = Path(self.environment["HOME"], ".ray", "auth_token")  # which newer Rays make at `ray up`
+        headers = {"Authorization": f"Bearer {token.read_text().strip()}"} if token.exists() else {}
+        request = Request(f"http://127.0.0.1:{port}{path}", headers=headers)
+        with build_opener(ProxyHandler({})).open(request, timeout=30) as reply:
+            return reply.read().decode()
 
     def nodes(self):
         """Ray's own records of its live nodes, with their `Labels` and `Resources`."""

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import ray
@@ -26,11 +25,7 @@ ray.get(ray.remote(num_cpus=2)(lambda: None).remote())  # waits for good: spot i
 
 def scrape(cluster):
     port = cluster.sandbox.machines.node(cluster.head.id).ports["autoscaler_metrics"]
-    token = Path(cluster.environment["HOME"], ".ray", "auth_token")  # which newer Rays make at `ray up`
-    headers = {"Authorization": f"Bearer {token.read_text().strip()}"} if token.exists() else {}
-    request = Request(f"http://127.0.0.1:{port}/metrics", headers=headers)
-    with build_opener(ProxyHandler({})).open(request, timeout=30) as reply:
-        families = text_string_to_metric_families(reply.read().decode())
+    families = text_string_to_metric_families(cluster.fetch(port, "/metrics"))
     return [sample for family in families for sample in family.samples]
 
 

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
@@ -193,8 +192,8 @@ def test_the_dashboard_serves_jobs_on_loopback_and_attach_gives_a_shell(sandbox)
     tunnel = cluster.start("ray", "dashboard", "--port", port, cluster.file)
 
     def jobs():
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/api/jobs/") as reply:
-            return json.load(reply)
+        with suppress(OSError):
+            return json.loads(cluster.fetch(port, "/api/jobs/"))
 
     assert [job["status"] for job in wait_until(jobs, "the forwarded port")] == ["SUCCEEDED"]
     tunnel.kill()
