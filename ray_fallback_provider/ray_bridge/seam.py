@@ -65,6 +65,7 @@ class Plugin:
     """Our state for one Autoscaler. Ray caches providers, so none of it lives in the provider."""
 
     def __init__(self, autoscaler: Any, provider: Any) -> None:
+        from ray_fallback_provider.ray_bridge.dead_raylets import WithoutOldDeaths
         from ray_fallback_provider.ray_bridge.scheduler import FallbackScheduler
 
         if missing := [name for name in _NEEDED if not hasattr(autoscaler, name)]:
@@ -74,6 +75,7 @@ class Plugin:
         self._first_types = set(self._config["available_node_types"])
         cluster = Cluster.from_config(self._config)
         self.launcher = Launcher(cluster, provider.runtime, Gcs(autoscaler._gcs_client))
+        self._gcs = autoscaler._gcs_client = WithoutOldDeaths(autoscaler._gcs_client)
         self._report_file = provider.runtime.state_dir(cluster.name) / REPORT_FILE
         self._scheduler = autoscaler._scheduler = FallbackScheduler(self.launcher, self._follow_config)
         self._metrics = self._make_metrics()
@@ -86,6 +88,7 @@ class Plugin:
             raise SeamError("a round went by in which it did not call that scheduler")
         self._publish()
         if state is not None:
+            self._gcs.end_round()
             self._add_launches(state)
         return state
 

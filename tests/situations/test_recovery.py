@@ -143,3 +143,19 @@ def test_ray_down_finds_instances_in_a_pool_that_has_left_the_file(on_both):
     sim.up(cluster())
     sim.down()
     assert sim.ledger.live() == []
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["booting", "at work"])
+def test_a_reused_instance_is_not_ended_for_the_raylet_that_it_once_had(in_memory, joined):
+    sim = in_memory(cluster(idle_timeout_minutes=0), boot_seconds=30)
+    sim.ray.tasks(GPU, seconds=5)
+    assert sim.until(lambda: any(machine.state == "stopped" for machine in sim.ledger.machines.values()), 120)
+    sim.round(2)
+    job = sim.ray.tasks(GPU)
+    assert sim.until(lambda: job.running if joined else sim.workers(), 60)
+    sim.round(2)
+
+    sim.restart()
+    sim.run(120)
+
+    assert job.running and job.losses == 0 and len(sim.launch_calls) == 2
