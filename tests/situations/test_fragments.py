@@ -79,3 +79,16 @@ def test_it_does_not_loop_when_small_work_takes_the_emptied_node(in_memory):
     sim.run(4000)
 
     assert not large_jobs[0].running and len({raylet.id for raylet, _ in sim.gcs.drains}) == 1
+
+
+def test_room_that_pending_work_is_about_to_take_is_no_reason_to_drain(in_memory):
+    sim = in_memory(cluster({"gpu": LARGE}, max_workers=2, defragment=True), boot_seconds=30)
+    sim.ray.placing_lag = 10
+    first = sim.ray.tasks(NODE, 1, migrates=True)
+    assert sim.until(lambda: first.running, 120)
+    sim.ray.tasks(NODE, 2, migrates=True)
+
+    sim.run(120)
+
+    assert not sim.gcs.drains and [row.cause for row in sim.report().waiting] == ["max_workers"]
+    assert not any("fragmentation" in message for message in sim.messages())

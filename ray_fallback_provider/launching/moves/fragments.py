@@ -67,7 +67,8 @@ class Fragments:
         c, pending = self._c, self._pending
         self._tried = {k: n for k, n in self._tried.items() if k in pending.tasks or pending.wanted(k)}
         self.sentences = {}
-        running = [n for n in nodes if n.joined and not n.leaving and n.id in c.seen.raylets]
+        usable = c.seen.raylets.keys() - self._promised(plan)
+        running = [n for n in nodes if n.joined and not n.leaving and n.id in usable]
         for waiting in plan.waiting:
             bundles = self._bundles(waiting)
             if bundles and (raylet := self._in_the_way(bundles, running)):
@@ -90,6 +91,11 @@ class Fragments:
         # `place_on` knows no strategy, so it could promise these a room that Ray would not use.
         strict = layout.within or (several and (layout.topology or layout.strategy.startswith("STRICT")))
         return () if strict else layout.bundles
+
+    def _promised(self, plan: Plan) -> set[str]:
+        """The nodes whose free room pending work is about to take."""
+        keys = {*self._pending.tasks, *self._pending.gangs.keys() - self._pending.unserved}
+        return set[str]().union(*(plan.hosts.get(key, ()) for key in keys))
 
     def _in_the_way(self, bundles: Bundles, running: list[Node]) -> Raylet | None:
         """The node that is easiest to empty, of those whose work stands between `bundles` and a place."""
