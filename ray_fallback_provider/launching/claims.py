@@ -16,6 +16,7 @@ from ray_fallback_provider.launching.context import Context
 from ray_fallback_provider.launching.fleet import ABSENCE_SECONDS, site_tag
 from ray_fallback_provider.launching.inventory import launch_tags, restartable
 from ray_fallback_provider.launching.journal import DamagedJournal, Entry, Journal
+from ray_fallback_provider.launching.queues import REPLACEMENT_PREFIX
 from ray_fallback_provider.planning.plan import Launch
 from ray_fallback_provider.planning.snapshot import Load
 
@@ -65,6 +66,15 @@ class Claims:
     def doubtful(self) -> list[Entry]:
         return [entry for entry in self._entries.values() if entry.doubtful]
 
+    def replacements(self) -> dict[str, str]:
+        """The latest instance that was delivered for each interrupted one."""
+        return {
+            old: entry.instances[index]
+            for entry in self._entries.values()
+            for old, index in entry.replaces.items()
+            if index < len(entry.instances)
+        }
+
     def in_flight(self, instance: Instance) -> bool:
         """Whether its claim, which has no answer yet, still stands in for it."""
         return instance.tags.get(tags.CLAIM) in self.open
@@ -88,7 +98,8 @@ class Claims:
             self._entries[entry.token] = entry
             offering, age = c.inventory.offering(entry.offering), c.clock.now() - entry.at
             if entry.status == "open" and offering and age < SETTLE_SECONDS:
-                self._begin(Claim(entry, offering, ((),) * entry.count), resent=True)
+                demand = tuple(REPLACEMENT_PREFIX + id for id in entry.replaces)
+                self._begin(Claim(entry, offering, ((),) * entry.count, demand), resent=True)
             elif entry.status == "open":
                 self._give_up(entry)
             elif entry.status == "delivered":
@@ -124,7 +135,8 @@ class Claims:
             if entry.doubtful and listing and (listing.good_at or 0) > entry.at:
                 entry.doubtful = False
             swept = entry.status == "spent" and not entry.doubtful and now - entry.at > SWEEP_SECONDS
-            if swept or (entry.status == "delivered" and all(map(settled, entry.instances))):
+            done = entry.status == "delivered" and all(map(settled, entry.instances))
+            if swept or (done and not any(map(c.alive, entry.replaces))):
                 del self._entries[token]
         self._refused = {token: at for token, at in self._refused.items() if now - at < SWEEP_SECONDS}
         self._cold = {id: at for id, at in self._cold.items() if now - at < COLD_SECONDS}
@@ -155,6 +167,12 @@ class Claims:
                     tags={**wanted, tags.CLAIM: token},
                     restart=tuple(restart),
                     gangs=launch.gangs,
+                    replaces={
+                        key.removeprefix(REPLACEMENT_PREFIX): index
+                        for index, load in enumerate(loads)
+                        for key, _, _ in load
+                        if key.startswith(REPLACEMENT_PREFIX)
+                    },
                 )
                 claims.append(Claim(entry, offering, loads, launch.demand))
         return claims

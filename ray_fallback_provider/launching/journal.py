@@ -31,6 +31,7 @@ class Entry(BaseModel):
     tags: dict[str, str]
     restart: tuple[str, ...] = ()
     gangs: tuple[str, ...] = ()
+    replaces: dict[str, int] = {}  # by the id of an interrupted instance: which of the new ones is for it
     instances: tuple[str, ...] = ()
     doubtful: bool = False  # spent with its outcome unknown, and its site has not been listed since
 

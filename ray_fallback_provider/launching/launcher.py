@@ -198,6 +198,7 @@ class Launcher:
     def _plan(self) -> None:
         c, open_claims = self.context, list(self._claims.open.values())
         in_flight = {key for claim in open_claims for key in (*claim.demand, *claim.entry.gangs)}
+        self._moves.interruptions.note_deliveries(self._claims.replacements())
         self._nodes = tuple(census(c, self._claims, self._parts, self._moves))
         snapshot = replace(
             self._pending.snapshot(whole_only=self._parts.resting() | self._queues.demand_in_line().keys()),

@@ -1,5 +1,7 @@
 """The cloud takes a spot node away, with notice."""
 
+import pytest
+
 from ray_fallback_provider.config import labels
 from tests.situations.support import (
     GPU,
@@ -125,3 +127,20 @@ def test_a_spot_worker_that_the_cloud_only_stopped_is_terminated(in_memory):
     sim.round(3)
 
     assert worker.state == "gone" and len(sim.workers()) == 1
+
+
+@pytest.mark.parametrize("rounds", [0, 2, 10], ids=["asked for", "booting", "joined"])
+@pytest.mark.parametrize("is_gang", [False, True], ids=["actor", "gang"])
+def test_a_restart_buys_no_second_replacement(in_memory, is_gang, rounds):
+    sim = in_memory(cluster(pools=[SPOT], idle_timeout_minutes=0.2), boot_seconds=30)
+    job = running(sim, sim.ray.gang([GPU]) if is_gang else sim.ray.tasks(GPU, 1))
+    sim.ledger.interrupt(sim.workers()[0], 120)
+    if not rounds:
+        sim.crash_at("launch", "sent")
+    sim.round(rounds or 1)
+
+    sim.restart()
+    sim.run(140)
+
+    assert job.running and job.losses == 1
+    assert len(sim.ledger.machines) == 3  # the head, the old node and its replacement

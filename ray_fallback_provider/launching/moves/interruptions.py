@@ -1,6 +1,7 @@
 """The cloud has said that it will take a node: drain it, and buy its replacement at once."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ray_fallback_provider.backends.base import Instance, Notice, State
@@ -66,10 +67,10 @@ class Interruptions:
             if loss.replacement and self._c.alive(id) and not self._obtained(loss.new)
         ]
 
-    def note_delivery(self, key: str, id: str) -> None:
-        for loss in self._losses.values():
-            if loss.replacement and loss.replacement.key == key:
-                loss.new = id
+    def note_deliveries(self, new: Mapping[str, str]) -> None:
+        """By the id of the old instance. They come from the journal, so that a restart knows of them."""
+        for id, loss in self._losses.items():
+            loss.new = new.get(id, loss.new)
 
     def kept(self) -> set[str]:
         return {loss.new for loss in self._losses.values()}

@@ -43,7 +43,6 @@ class Moves:
 
     def note_delivery(self, id: str, load: Load) -> None:
         for key, _, _ in load:
-            self.interruptions.note_delivery(key, id)
             self.returns.note_delivery(key, id)
 
     def kept(self) -> set[str]:
