@@ -42,7 +42,7 @@ class Referee:
         self.parts = {}  # by id: the gangs that alone can have caused its launch
         self.live = {machine.id for machine in sim.ledger.live()}
         self.overdue = Counter()  # unhindered seconds, by invariant and id
-        self.struck = set()  # ids of machines that the storm itself ended
+        self.struck = set()  # ids of machines that the storm itself ended, or that had not joined
         self.began = self.checked_at = sim.clock.now()
         sim.ledger.watchers.append(self._changed)
         sim.on_step.insert(0, self._called)
@@ -100,7 +100,9 @@ class Referee:
             self.answered_at = self.sim.clock.now()
         elif step.method in ("terminate", "release"):
             for instance in step.args[0]:
-                self.booting.pop(getattr(instance, "id", instance), None)
+                id_ = getattr(instance, "id", instance)
+                if self.booting.pop(id_, None) and not self.sim.ray.node_on(id_):
+                    self.struck.add(id_)  # there is no raylet to drain, though one may yet start
 
     def _changed(self, machine):
         was_live = machine.id in self.live
