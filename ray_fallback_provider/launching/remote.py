@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from ray_fallback_provider.backends.base import Instance
+from ray_fallback_provider.backends.base import Instance, State
 from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.config import tags
 from ray_fallback_provider.config.pools import Site
+from ray_fallback_provider.config.spelling import listed
 from ray_fallback_provider.launching.fleet import Fleet
 
 TRIES = 4
@@ -37,6 +38,7 @@ class Remote:
         self._warned: set[str] = set()
         self._stuck: dict[str, str] = {}  # instances that would not end: why
         self._saw_head = False
+        self._has_ended = False
         self._listed_all = False  # then a failure is named once the rest has been cleared
 
     def instances(self, wanted: Mapping[str, str]) -> list[Instance]:
@@ -59,6 +61,7 @@ class Remote:
                 self._stuck.update({instance.id: f"in {site}: {error}" for instance in instances})
             else:
                 self.fleet.mark_ended(instance.id for instance in instances)
+                self._has_ended = True
 
     def end_or_fail(self, id: str) -> None:
         self.end([id])
@@ -111,11 +114,24 @@ class Remote:
                 + "\nEverything else is cleared. Mend the cause and run `ray down` again, with a pool for"
                 " each of these places in the file."
             )
-        for line in (*left, *(f"{site}, where nothing was launched, could not be listed" for site in unused)):
+        harmless = [f"{site}, where nothing was launched, could not be listed" for site in unused]
+        for line in (*left, *harmless, *self._stopped()):
             if line not in self._warned:
                 self._warned.add(line)
                 self._warn(line)
         return live
+
+    def _stopped(self) -> list[str]:
+        """For `ray down`, which otherwise says only that no nodes remain."""
+        ids: dict[Site, list[str]] = defaultdict(list)
+        for instance in self.fleet.all() if self._has_ended else ():
+            if instance.state is State.STOPPED:
+                ids[instance.site].append(instance.id)
+        return [
+            f"Stopped in {site}, not terminated: {listed(sorted(ids[site]))}. Their disks are billed until "
+            "you delete them. With `cache_stopped_nodes: false`, nodes are terminated."
+            for site in sorted(ids)
+        ]
 
     def _list(self, sites: set[Site]) -> dict[Site, str]:
         """Returns those that could not be listed, each with why."""

@@ -14,6 +14,7 @@ from ray_fallback_provider.cli.convert import command as convert
 from ray_fallback_provider.config import labels, tags
 from ray_fallback_provider.config.loading import load_cluster
 from ray_fallback_provider.launching import runtime
+from ray_fallback_provider.ray_bridge import console
 from tests.backends.commands import Commands
 from tests.backends.ec2.support import run, stopped
 from tests.situations.support import GPU, LARGE, NODE, SMALL, A, B, cluster, held, node_type
@@ -142,6 +143,18 @@ def test_a_second_up_and_then_down_find_the_regions_and_clouds_that_have_left_th
         assert len(sim.ledger.live()) == len(sim.ledger.machines) == 4
         ray.down()
     assert {machine.state for machine in sim.ledger.machines.values()} == {"gone"}
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_down_names_what_it_only_stopped(ray, up, monkeypatch, cache):
+    sim, warnings = up(cluster(cache_stopped_nodes=cache)), []
+    run(sim, sim.ray.tasks(GPU, 1))
+    sim.crash()
+    monkeypatch.setattr(console, "warn", warnings.append)
+    with runtime.use(sim.launchers_runtime()):
+        ray.down(cluster(cache_stopped_nodes=cache))
+    named = re.findall(r"i-\w+", " ".join(line for line in warnings if "disks are billed" in line))
+    assert named == [machine.id for machine in stopped(sim)] and len(named) == 2 * cache
 
 
 def test_down_clears_what_it_can_reach_and_a_second_one_finds_the_rest(ray, up):
