@@ -178,7 +178,7 @@ class Queues:
             ):
                 done.append(id)
             need.subtract(demand)
-        self._cancel(done, "its work no longer waits for it")
+        self._cancel(done, "it has waited out the pool's wait_seconds, and its work has nodes elsewhere")
 
     def _gang_size(self, id: str) -> int:
         gangs = self._demand.get(id, Counter()).keys() & self._pending.gangs.keys()

@@ -7,6 +7,7 @@ from typing import NamedTuple, get_args
 
 from ray_fallback_provider.config.labels import POOL
 from ray_fallback_provider.config.offerings import Offering
+from ray_fallback_provider.config.spelling import listed
 from ray_fallback_provider.planning.demand import Gang
 from ray_fallback_provider.planning.gangs import Gangs, Option, Search
 from ray_fallback_provider.planning.items import Item, Menu
@@ -143,9 +144,8 @@ class Reasons:
             choices = [" or else ".join(map(show_selector, fallbacks)) for fallbacks in item.selectors]
             wanted = " and ".join(choices + [show_selector(item.within)] * bool(item.within))
             reason = f"no node type that is large enough matches {wanted} in any pool"
-            return Why(
-                "selector", reason, "change the selector, or add a pool, zone or node type that matches"
-            )
+            remedy = "change the selector, or add a pool, zone or node type that matches"
+            return Why("selector", reason + _on_offer(item, self._fitting(item.shape)), remedy)
         needs: dict[str, float] = defaultdict(float)
         for bundle, count in item.bundles:
             for name, amount in bundle.resources:
@@ -246,6 +246,15 @@ class Reasons:
 
 def _waiting(key: str, what: str, why: Why, count: int) -> Waiting:
     return Waiting(key, what, why.cause, why.reason, why.remedy, count, why.offerings)
+
+
+def _on_offer(item: Item, nodes: Sequence[dict[str, str]]) -> str:
+    """The values that there are of the first label that no node meets."""
+    for requirement in (r for fallbacks in item.selectors for selector in fallbacks for r in selector):
+        if not any(map(requirement.met_by, nodes)):
+            values = sorted({labels[requirement.key] for labels in nodes if requirement.key in labels})
+            return f" (they have {listed(values, 6)})" if values else f" (none has {requirement.key})"
+    return ""
 
 
 def _show(items: Iterable[Item]) -> str:

@@ -16,7 +16,7 @@ CAUSES = {
     "quota": ({}, [{"instance_type": LARGE, "error": "VcpuLimitExceeded"}], None, ["quota"]),
     "spend cap": ({"max_usd_per_hour": 50, "prices": PRICES}, [], None, ["max_usd_per_hour", "50"]),
     "max_workers": ({"max_workers": 1}, [], None, ["max_workers"]),
-    "selector": ({}, [], {labels.ZONE: "us-east-9z"}, ["selector", "us-east-9z"]),
+    "selector": ({}, [], {labels.ZONE: "us-east-9z"}, ["selector", "us-east-9z", "they have us-east-1a, "]),
 }
 NAMES = {"stockout", "quota", "max_usd_per_hour", "max_workers", "selector", "fragmentation"}
 
