@@ -12,7 +12,7 @@ from ray_fallback_provider.cli import output
 from ray_fallback_provider.config.checks import readable_pools
 from ray_fallback_provider.config.checks.layout import fatal_problems
 from ray_fallback_provider.config.document import Document, read_document
-from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.errors import ConfigError, Problem
 from ray_fallback_provider.config.loading import cluster_problems
 from ray_fallback_provider.config.normalise import normalise
 from ray_fallback_provider.config.parsing import parse_provider
@@ -68,7 +68,21 @@ def offline_problems(document: Document) -> list[Problem]:
         p for p in (*ours, *rays) if not p.path or (p.path[:-1], f"Did you mean `{p.path[-1]}`?") not in meant
     ]
     said = {problem.path for problem in found}
-    return document.locate([*found, *(p for p in _sbatch_problems(config) if p.path not in said)])
+    found += [problem for problem in _sbatch_problems(config) if problem.path not in said]
+    return document.locate(found or _gpu_cap_problems(config))
+
+
+def _gpu_cap_problems(config: dict[str, Any]) -> list[Problem]:
+    """With the GPUs of the built-in catalog. Whatever else it finds may be the catalog's own fault."""
+    if config["provider"].get("max_gpus") is None:
+        return []
+    from ray_fallback_provider.sandbox.offline import bootstrap_offline
+
+    try:
+        bootstrap_offline(config)
+    except ConfigError as error:
+        return [problem for problem in error.problems if problem.path == ("provider", "max_gpus")]
+    return []
 
 
 def _sbatch_problems(config: dict[str, Any]) -> Iterator[Problem]:

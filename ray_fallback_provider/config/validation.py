@@ -48,6 +48,8 @@ def wrong_kind(path: KeyPath, value: object, kind: str) -> Problem:
         remedy = {"a list": "Write `[]` for none.", "a mapping": "Write `{}` for none."}.get(
             wanted, "Give it a value."
         )
+    elif path and (unit := re.search(r"_(seconds|minutes)$", str(path[-1]))):
+        remedy = f"Write the number of {unit[1]} alone, with no unit."
     elif kind == "string" and isinstance(value, Mapping | list):
         remedy = "Give one value, in quotes if it holds `: `."
     return Problem(path, f"must be {wanted}, not {described(path, value)}", remedy)

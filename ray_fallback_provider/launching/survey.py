@@ -8,6 +8,7 @@ from ray_fallback_provider.backends.base import BootstrapContext
 from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.config import labels
 from ray_fallback_provider.config.bootstrapped import Bootstrapped, NodeTypeFacts, OfferingGroup
+from ray_fallback_provider.config.checks import problems_in
 from ray_fallback_provider.config.errors import ConfigError, Problem
 from ray_fallback_provider.config.models import ProviderConfig
 from ray_fallback_provider.config.offerings import make_offerings
@@ -167,6 +168,8 @@ class Survey:
             self._context.warn(
                 f"Node type {name} is not sold in any zone of a usable pool, so it is never launched."
             )
+        if provider.max_gpus is not None:
+            self._problems += problems_in(self._config)  # now with the GPUs that only the catalog knew
         cap = provider.max_usd_per_hour
         if cap is None:
             return

@@ -10,6 +10,7 @@ import jsonschema
 import yaml
 
 from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.models import ProviderConfig
 from ray_fallback_provider.config.spelling import did_you_mean
 from ray_fallback_provider.config.validation import described, unknown_key, wrong_kind
 
@@ -56,7 +57,11 @@ def _problems(error: Any) -> Iterator[Problem]:
     path, value, rule = tuple(error.absolute_path), error.instance, error.validator_value
     if error.validator == "additionalProperties":
         known = list(error.schema["properties"])
-        yield from (unknown_key((*path, key), known) for key in value if key not in known)
+        for key in (key for key in value if key not in known):
+            if not path and key in ProviderConfig.model_fields:
+                yield Problem((key,), "does not belong at the top level", "Indent it under `provider`.")
+            else:
+                yield unknown_key((*path, key), known)
     elif error.validator == "required":
         yield from (Problem((*path, key), "is missing", "Add it.") for key in rule if key not in value)
     elif error.validator == "type":

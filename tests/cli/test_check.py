@@ -55,6 +55,7 @@ OUTSIDE_PROVIDER = [
     (f"{CLUSTER}initialization_commands:\n- echo token: SECRET\n", "initialization_commands[0]", "quotes"),
     (f"{CLUSTER}docker: {{image: ray}}\n", "docker.container_name", "image"),
     (f"{CLUSTER}head_node: {{InstanceType: m5.large}}\n", "head_node", "`available_node_types`"),
+    (f"{CLUSTER}pools: []\n", "pools", "under `provider`"),
 ]
 
 
@@ -66,6 +67,29 @@ def test_rays_own_schema_is_held_too_and_one_mistake_is_said_once(tmp_path, text
     assert problem["key"] == key
     assert remedy in problem["remedy"]
     assert "SECRET" not in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("changes", "key", "words"),
+    [
+        ({"provider/pools/1/wait_seconds": "5m"}, "provider.pools[1].wait_seconds", "number of seconds"),
+        ({"provider/pools/4/region": "us-east2"}, "provider.pools[4].region", "`us-east-2`?"),
+        (
+            {"provider/prices": {"m5.large": 0.1}, "provider/max_usd_per_hour": 0.01},
+            "provider.max_usd_per_hour",
+            "0.1 USD",
+        ),
+        (
+            {"available_node_types/a100-gcp/min_workers": 1, "provider/max_gpus": 4},
+            "provider.max_gpus",
+            "8 GPUs",
+        ),
+    ],
+    ids=["unit", "region", "the head's price", "the catalog's GPUs"],
+)
+def test_a_likely_slip_is_found_offline(tmp_path, changes, key, words):
+    (problem,) = found(tmp_path, yaml.safe_dump(changed(changes, CLUSTER)))
+    assert problem["key"] == key and words in f"{problem['message']} {problem['remedy']}"
 
 
 def test_sbatch_flags_are_checked_offline_beside_other_mistakes(tmp_path):

@@ -32,6 +32,7 @@ _OURS = {
 }
 _REMEDIES = {flag: remedy for remedy, flags in _OURS.items() for flag in flags}
 _READ = (*RESOURCE_FLAGS, "time", "qos", "account", "constraint")
+_TYPO = 0.88  # no other flag of sbatch is as like one of these
 _MEGABYTES = {"K": 1 / 1024, "": 1, "M": 1, "G": 1024, "T": 1024**2}
 
 
@@ -137,11 +138,16 @@ def _name_fault(name: str) -> tuple[str, str] | None:
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
         close = difflib.get_close_matches(name.lower().strip("-").replace("_", "-"), _READ, 1)
         example = close[0] if close else "cpus-per-task"
-        return "this is not a flag's long name", f"Write it without leading dashes, as in `{example}`."
+        return (
+            "this is not a flag's long name",
+            f"Write it in lower case, with dashes only between words, as in `{example}`.",
+        )
     # sbatch accepts the start of a name, which would slip past us.
     longer = [flag for flag in (*_READ, *_REMEDIES) if flag.startswith(name)]
     if longer and name not in _READ:
         return "this flag's name is cut short", f"Write it in full, as in `{longer[0]}`."
+    if name not in _READ and (close := difflib.get_close_matches(name, _READ, 1, _TYPO)):
+        return "sbatch has no such flag", f"Did you mean `{close[0]}`?"
     return None
 
 

@@ -68,9 +68,10 @@ def _caps(subject: Subject) -> Iterator[Problem]:
     gpus = usd = 0.0
     for name, spec in subject.node_types.items():
         gpus += (spec.min_workers + (name == head)) * spec.resources.get("GPU", 0)
-        if spec.min_workers or name == head:
-            prices = [_stated_price(subject, pool, name) for pool in subject.takers(name)]
-            usd += (spec.min_workers + (name == head)) * min(prices, default=0)
+        prices = [(pool.market, _stated_price(subject, pool, name)) for pool in subject.takers(name)]
+        usd += spec.min_workers * min((price for _, price in prices), default=0)
+        if name == head:  # which no pool puts in a reservation
+            usd += min((price for market, price in prices if market != "reserved"), default=0)
     for key, cap, least, unit in (
         ("max_gpus", provider.max_gpus, gpus, "GPUs"),
         ("max_usd_per_hour", provider.max_usd_per_hour, usd, "USD an hour"),

@@ -156,7 +156,10 @@ def _place(subject: Subject, pool: Pool) -> Iterator[Problem]:
 def _region_remedy(cloud: Cloud, region: str) -> str:
     for other, pattern in _REGION.items():
         if other != cloud and re.fullmatch(pattern, region):
-            return f"It looks like one of `{other}`: set `cloud: {other}`, or name a region of `{cloud}`."
+            # The two clouds' names differ by a dash before the number.
+            own = re.sub(r"-?(\d+)$", r"-\1" if cloud == "aws" else r"\1", region)
+            guess = f"Did you mean `{own}`? " if re.fullmatch(_REGION[cloud], own) else ""
+            return f"{guess}If it is a region of `{other}`, set `cloud: {other}`."
     if start := re.match(_REGION[cloud], region):
         return f"Did you mean `{start[0]}`? Zones go in `zones`, and each further region in a pool."
     return f"Write it like `{_EXAMPLE_REGION[cloud]}`."
