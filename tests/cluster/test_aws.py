@@ -18,6 +18,7 @@ result(ray.get([filler.labels.remote() for filler in fillers]))
 """
 
 
+@pytest.mark.extra
 def test_rays_own_defaults_come_up_once_converted_and_their_credentials_reach_no_log(sandbox):
     stock = yaml.safe_load((files("ray") / "autoscaler/aws/defaults.yaml").read_text())
     stock["provider"]["aws_credentials"] = {

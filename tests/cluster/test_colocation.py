@@ -77,6 +77,7 @@ def most_on_disk(cap, script, folder):
     return most
 
 
+@pytest.mark.extra
 def test_a_job_whose_driver_and_worker_print_without_end_stays_under_the_cap(tmp_path):
     cap, done = 128 * MIB, tmp_path / "done"
     (tmp_path / "flood.py").write_text(FLOOD.format(size=3 * cap, done=str(done)))
@@ -88,6 +89,7 @@ def test_a_job_whose_driver_and_worker_print_without_end_stays_under_the_cap(tmp
     assert last_lines.read_text().startswith("x" * 499 + "\n")
 
 
+@pytest.mark.extra
 def test_a_crash_loop_stays_under_the_cap(tmp_path):
     cap, crashes = 2 * MIB, 20
     # Each log is too small to be rotated or cut, and together they are over the cap.

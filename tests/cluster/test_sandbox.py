@@ -109,7 +109,9 @@ def test_up_a_job_status_and_down(neighbour, sandbox, tmp_path):
     assert not (tmp_path / "altered").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "crash"])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.extra), signal.SIGKILL], ids=["ctrl-c", "crash"]
+)
 def test_nothing_outlives_the_sandbox(tmp_path, number):
     (tmp_path / "scenario.yaml").write_text(yaml.safe_dump(FIRST_ZONE_OUT))
     (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(aws_config()))
@@ -136,6 +138,7 @@ def test_nothing_outlives_the_sandbox(tmp_path, number):
     assert list(filter(Path.exists, folders)) == []
 
 
+@pytest.mark.extra
 def test_the_demos_gang_becomes_ready_in_the_only_zone_that_can_hold_it(tmp_path):
     environment = {**os.environ, "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     demo = subprocess.run(

@@ -104,7 +104,8 @@ def workers(cluster):
     return {node.id for node in cluster.report().nodes if not node.is_head}
 
 
-@pytest.mark.parametrize("where", ["slurm", pytest.param("ec2", marks=pytest.mark.extra)])
+@pytest.mark.extra
+@pytest.mark.parametrize("where", ["slurm", "ec2"])
 def test_small_replicas_are_packed_so_the_large_one_fits(sandbox, where):
     cluster, config = two_workers(sandbox, where)
     cluster.up(config)
@@ -116,7 +117,8 @@ def test_small_replicas_are_packed_so_the_large_one_fits(sandbox, where):
     assert found["before"] == found["small"] and len(workers(cluster)) == 2
 
 
-@pytest.mark.parametrize("where", ["ec2", pytest.param("slurm", marks=pytest.mark.extra)])
+@pytest.mark.extra
+@pytest.mark.parametrize("where", ["ec2", "slurm"])
 def test_spread_replicas_are_moved_together_and_no_request_is_lost(sandbox, where):
     cluster, config = two_workers(sandbox, where, pack=False, defragment=True)
     cluster.up(config)

@@ -95,6 +95,7 @@ def burst(sandbox):
     return cluster, cluster.sandbox.stand_ins["slurm"]
 
 
+@pytest.mark.extra
 def test_with_every_partition_busy_the_job_runs_on_ec2(sandbox):
     cluster, slurm = burst(sandbox)
 
