@@ -22,6 +22,7 @@ from ray_fallback_provider.launching.queues import Queues
 from ray_fallback_provider.launching.report import Report
 from ray_fallback_provider.launching.reporter import Reporter
 from ray_fallback_provider.launching.runtime import Runtime
+from ray_fallback_provider.launching.shortages import Shortage
 from ray_fallback_provider.planning.plan import Launch, Plan
 from ray_fallback_provider.planning.planner import Planner
 from ray_fallback_provider.planning.snapshot import MIN_WORKERS_KEY, Load, Node, Stock
@@ -154,14 +155,9 @@ class Launcher:
             queued = [(i.node_type, i.instance_type, 1, self._seen_at or 0) for i in self._queues.queued()]
         return [(node_type, e.instance_type, e.count, e.at) for e, node_type in claims] + queued
 
-    def failures(self) -> list[tuple[str, str, str, float]]:
-        """Node type, instance type, cause and time of each shortage."""
+    def shortages(self) -> list[Shortage]:
         with self._lock:
-            shortages = self.context.shortages.current()
-        return [
-            (s.offering.node_type, s.offering.group.instance_type, f"{s.what}: {s.detail}", s.since)
-            for s in shortages
-        ]
+            return list(self.context.shortages.current())
 
     def _sites(self) -> set[Site]:
         c = self.context

@@ -148,12 +148,14 @@ class Plugin:
                 count=count,
                 request_ts=int(since),
             )
-        for node_type, instance_type, reason, at in self.launcher.failures():
+        for shortage in self.launcher.shortages():
+            offering = shortage.offering
             state.failed_instance_requests.add(
-                ray_node_type_name=node_type,
-                instance_type_name=instance_type,
+                # Without --verbose, the name is all that it prints.
+                ray_node_type_name=f"{offering.node_type} [{shortage.cause.value}: {shortage.what}]",
+                instance_type_name=offering.group.instance_type,
                 count=1,
-                reason=reason,
-                start_ts=int(at),
-                failed_ts=int(at),
+                reason=shortage.detail,
+                start_ts=int(shortage.since),
+                failed_ts=int(shortage.since),
             )

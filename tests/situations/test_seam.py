@@ -5,6 +5,9 @@ import yaml
 from ray.autoscaler._private.autoscaler import StandardAutoscaler
 from ray.autoscaler._private.load_metrics import LoadMetrics
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler
+from ray.autoscaler.v2.schema import Stats
+from ray.autoscaler.v2.utils import ClusterStatusFormatter, ClusterStatusParser
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
 from ray_fallback_provider.config import labels, tags
 from ray_fallback_provider.ray_bridge.seam import SeamError
@@ -54,6 +57,18 @@ def test_only_what_nothing_could_ever_host_is_reported_infeasible(in_memory):
     assert [len(gang.requests) for gang in sim.state.infeasible_gang_resource_requests] == [1]
     assert len(sim.state.failed_instance_requests) == 3
     assert all("OutOfCapacity" in failed.reason for failed in sim.state.failed_instance_requests)
+
+
+def test_ray_status_prints_the_cause_and_place_of_a_failed_launch(in_memory):
+    sim = in_memory(cluster(), capacity=stock(SMALL, 0))
+    sim.ray.tasks(GPU, 1)
+    sim.round(2)
+
+    reply = GetClusterStatusReply(autoscaling_state=sim.state)
+    status = ClusterStatusParser.from_get_cluster_status_reply(reply, Stats(0, request_ts_s=1))
+
+    assert f"gpu [stockout: {SMALL} in us-east-1a (on-demand)]" in ClusterStatusFormatter.format(status)
+    assert "OutOfCapacity" in ClusterStatusFormatter.format(status, verbose=True)
 
 
 def test_a_node_whose_type_has_left_the_file_finishes_its_work_and_is_then_removed(in_memory):
