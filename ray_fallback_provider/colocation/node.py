@@ -306,7 +306,10 @@ def clean_up(node: Node, temp: Path) -> None:
     if node.keep_logs:
         for logs in temp.glob("ray/session_[0-9]*/logs"):
             with contextlib.suppress(OSError):
-                shutil.copytree(logs, node.keep_logs / logs.parent.name, symlinks=True, dirs_exist_ok=True)
+                kept = node.keep_logs / logs.parent.name
+                shutil.copytree(logs, kept, symlinks=True, dirs_exist_ok=True)
+                for folder, _, _ in os.walk(kept):  # Ray lets everyone write to its own
+                    os.chmod(folder, os.stat(folder).st_mode & ~0o022)
     shutil.rmtree(temp, ignore_errors=True)
     shutil.rmtree(node.folder, ignore_errors=True)
 

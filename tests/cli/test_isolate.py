@@ -91,6 +91,7 @@ ray.init("auto"); ray.init("ray://elsewhere:10001")"""
 
 @pytest.mark.slow
 def test_logs_can_be_kept(tmp_path):
-    script = 'cd "$RAY_TMPDIR"; mkdir -p ray/session_1/logs; echo why >ray/session_1/logs/raylet.err'
+    script = 'cd "$RAY_TMPDIR"; umask 0; mkdir -p ray/session_1/logs; echo why >ray/session_1/logs/raylet.err'
     isolate("--keep-logs", tmp_path / "kept", "--", "sh", "-c", script, check=True)
     assert (tmp_path / "kept" / "session_1" / "raylet.err").read_text() == "why\n"
+    assert (tmp_path / "kept" / "session_1").stat().st_mode & 0o777 == 0o755
