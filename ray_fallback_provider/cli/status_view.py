@@ -76,6 +76,8 @@ def _headline(status: Status) -> None:
     spend = "spend unknown" if _spend(nodes) == "unknown" else f"{_spend(nodes)} an hour"
     cap = "" if report.max_usd_per_hour is None else f" (cap {usd(report.max_usd_per_hour)})"
     size = f"{counted(len(nodes), 'node')}, {gpus:g} GPU{'' if gpus == 1 else 's'}"
+    if queued := sum(node.state == "queued" for node in nodes):
+        size += f" ({counted(queued, 'node')} still in a queue)"
     say(f"Cluster {report.cluster}, {duration(status.age)} ago: {size}, {spend}{cap}", bold=True)
     if status.stale:
         say(

@@ -164,6 +164,8 @@ def _value_fault(name: str, value: Any) -> tuple[str, str] | None:
             )
         if parse_duration(str(value)) is None and str(value).upper() not in ("INFINITE", "UNLIMITED"):
             return f"{value!r} is not a time", 'Write it as in "4:00:00" or "2-00:00:00".'
+    if name == "mem" and re.fullmatch(r"[1-9][0-9]{0,2}", str(value)):
+        return f"Slurm reads this as {value} MB", f"Add a unit, as in {value}G or {value}M."
     if name in CPU_FLAGS and not re.fullmatch(r"[1-9][0-9]*", str(value)):
         return f"{value!r} is not a number of CPUs", "Give a whole number above 0."
     try:

@@ -57,6 +57,7 @@ def test_what_flags_ask_for(flags, shape):
         ({"gress": "gpu:1"}, "`gres`?"),
         ({"cpus-per-task": 0}, "above 0"),
         ({"cpus-per-task": True}, "above 0"),
+        ({"mem": 16}, "16G or 16M"),
         ({"mem": "1.5G"}, "16G"),
         ({"gres": 8}, "gpu:8"),
         ({"gres": "gpu:a100:many"}, "gpu:8"),
