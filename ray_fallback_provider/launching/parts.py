@@ -130,8 +130,12 @@ class Parts:
         self._give_back(ids, why)
 
     def _give_back(self, ids: list[str], why: str) -> None:
-        c = self._c
-        if ids:
+        c, raylets = self._c, self._c.seen.raylets
+        # Work may have landed since we last looked, or may yet land while the cloud ends the instance.
+        busy = {id for id in ids if id in raylets and not c.ray.drain_if_idle(raylets[id], why)}
+        for id in busy:
+            del self._parts[id]  # an ordinary node from here on
+        if ids := [id for id in ids if id not in busy]:
             c.chronicle.tell("rollback", f"Terminating {nodes(len(ids))} ({', '.join(ids)}): {why}.")
             c.reaper.terminate(ids)
         for instance in filter(None, map(c.fleet.get, ids)):

@@ -15,10 +15,16 @@ class Gcs:
         self._client = client
 
     def drain(self, raylet: Raylet, why: str, deadline: float) -> bool:
+        return self._drain(raylet, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, why, deadline)
+
+    def drain_if_idle(self, raylet: Raylet, why: str) -> bool:
+        return self._drain(raylet, DrainNodeReason.DRAIN_NODE_REASON_IDLE_TERMINATION, why, 0)
+
+    def _drain(self, raylet: Raylet, reason: Any, why: str, deadline: float) -> bool:
         try:
             accepted, _ = self._client.drain_node(
                 node_id=raylet.id,
-                reason=DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION,
+                reason=reason,
                 reason_message=why,
                 deadline_timestamp_ms=int(deadline * 1000),
             )
