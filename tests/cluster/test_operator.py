@@ -29,7 +29,6 @@ def scrape(cluster):
     return [sample for family in families for sample in family.samples]
 
 
-@pytest.mark.extra
 def test_rays_default_file_converted_falls_back_and_shows_it_in_status_and_metrics(sandbox):
     cluster = sandbox(
         {"capacity": [{"zone": "us-west-2a", "market": "spot", "count": 0}, {"market": "spot", "count": 1}]}

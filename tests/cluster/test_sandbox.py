@@ -138,7 +138,6 @@ def test_nothing_outlives_the_sandbox(tmp_path, number):
     assert list(filter(Path.exists, folders)) == []
 
 
-@pytest.mark.extra
 def test_the_demos_gang_becomes_ready_in_the_only_zone_that_can_hold_it(tmp_path):
     environment = {**os.environ, "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     demo = subprocess.run(

@@ -61,7 +61,7 @@ def test_with_the_first_partition_busy_a_gpu_job_runs_in_the_second(sandbox):
     partitions = {"fast": {"gpus": 8, "busy": True}, "slow": {"nodes": 2, "gpus": 8}}
     cluster = sandbox({"slurm": {"partitions": partitions}}, clouds=())
     slurm = cluster.sandbox.stand_ins["slurm"]
-    cluster.file.write_text(yaml.safe_dump(example("slurm.yaml")).replace("gpu:", "gpu:a100:"))
+    cluster.file.write_text(yaml.safe_dump(example("slurm.yaml")).replace("gres: gpu:", "gres: gpu:a100:"))
     assert "no problems" in cluster.run("ray-fallback", "check", "--cloud", cluster.file)
     cluster.up(example("slurm.yaml"))
 
