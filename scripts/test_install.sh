@@ -21,4 +21,4 @@ venv/bin/pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir whe
 rm -rf source
 
 demo_from "file://$(ls "$work"/wheels/*.whl)"
-demo_from "git+file://$checkout"
+demo_from "git+file://localhost$checkout"  # an older pip needs the host
