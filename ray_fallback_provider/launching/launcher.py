@@ -120,7 +120,7 @@ class Launcher:
                 and all(self.context.alive(id) and not self._parts.hidden(id) for id in ids)
                 and key not in self._pending.unserved
             ]
-            return self._scope.in_the_way(gangs, self.kept())
+            return self._scope.in_the_way(gangs, self.kept()) if gangs else set()
 
     def infeasible(self) -> set[str]:
         """The keys, as Ray's messages give them, of demand that nothing could ever host."""
@@ -210,7 +210,7 @@ class Launcher:
         self._pending.note(plan, in_flight)
         self._moves.returns.note(plan)
         self._reporter.tell_waits(plan, in_flight)
-        if self._parts.settle(plan, in_flight):
+        if self._parts.settle(plan):
             # The plan counted on nodes that are now leaving, and on stock that they have given back.
             self._plan()
         elif self._claims.recovered and not self._moves.interruptions.head_ending:

@@ -55,17 +55,16 @@ class Parts:
         now = self._c.clock.now()
         return {gang for gang, (_, until) in self._rollbacks.items() if until > now}
 
-    def settle(self, plan: Plan, in_flight: Collection[str]) -> bool:
+    def settle(self, plan: Plan) -> bool:
         """Show Ray the parts of whole gangs, and terminate those of the others. True if any were."""
         c, now, gangs = self._c, self._c.clock.now(), self._pending.gangs
         self._rollbacks = {k: v for k, v in self._rollbacks.items() if self._pending.memory.remembers(k)}
-        waiting = {w.demand for w in plan.waiting}
-        unfinished = waiting.union(in_flight, *(launch.demand for launch in plan.launches))
+        waiting, unserved = {w.demand for w in plan.waiting}, self._pending.unserved
         users: dict[str, set[str]] = defaultdict(set)
         for key, ids in plan.hosts.items():
             for id in ids & self._parts.keys():
                 users[id].add(key)
-        hosts = {key: plan.hosts.get(key, frozenset()) for key in gangs if key not in unfinished}
+        hosts = {key: plan.hosts.get(key, frozenset()) for key in gangs if key not in unserved}
         whole = {key for key, ids in hosts.items() if not any(map(self._queued, ids))}
         joined = {key for key in whole if all(id in c.seen.raylets for id in hosts[key])}
 
@@ -89,7 +88,7 @@ class Parts:
             elif part.gangs & waiting:
                 if self._held_too_long(id, part, counted=bool(users[id])):
                     short.append(id)
-            elif part.gangs & unfinished and self._paid_for(id):
+            elif part.gangs & unserved and self._paid_for(id):
                 part.since = now  # its gang is being tried elsewhere, and may come back
             elif not any(map(self._pending.expected, part.gangs)):
                 if part.hidden and not users[id] and not raylet:
