@@ -37,7 +37,8 @@ class OfferingIndex:
                     self._queues[is_head, o.site, o.node_type, o.pool.name] = o
 
     def top_price_of(self, node_type: str) -> float:
-        return max((o.top_price or 0 for o in self._by_key.values() if o.node_type == node_type), default=0)
+        own = (o for o in (*self.head_offerings, *self._by_key.values()) if o.node_type == node_type)
+        return max((o.top_price or 0 for o in own), default=0)
 
     def offering_of(self, instance: Instance) -> Offering | None:
         """One that the stock provider launched has no pool tag, and joins the first pool that fits it."""
