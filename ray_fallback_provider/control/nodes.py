@@ -163,7 +163,7 @@ def _phase_of(node: NodeRecord) -> Phase:
         return Phase.ENDING
     if node.order is Order.RESTART:
         return Phase.RESTARTING
-    if state is State.QUEUED and not node.is_head:
+    if state is State.QUEUED and not (node.is_head or node.raylet):  # a listing may be old
         return Phase.QUEUED
     if node.part and node.part.held and not node.order:
         return Phase.HELD

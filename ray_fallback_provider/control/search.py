@@ -55,6 +55,7 @@ class Searches:
         self._shortages = shortages
         self._searches: dict[DemandId, _Search] = {}
         self._timed_out_at = float("-inf")
+        self._probing: set[DemandId] = set()  # has a call out to an offering that may not deliver
 
     def plan(
         self,
@@ -80,6 +81,8 @@ class Searches:
         optional = {r.key for r in snapshot.replacements if r.before_pool is not None}
         in_flight = [(call.offering, call.count) for call in calls]
         asking = {key for call in calls for key in (*call.demand, *call.gangs)}
+        probes = (call for call in calls if not self._shortages.last_delivered(call.offering))
+        self._probing = {key for call in probes for key in call.demand}
         patient: set[DemandId] = set()
         made: dict[tuple[frozenset[str], float], Plan] = {}
         # Keep away from less and less. Last comes a new lap, for work that `wait_seconds` keeps in a pool.
@@ -135,7 +138,9 @@ class Searches:
         self._timed_out_at = self._timed_out_at if answered else self._clock.now()
         for search in filter(None, map(self._searches.get, demand)):
             search.refused, search.seconds = True, search.seconds + seconds
-            search.timed_out |= not answered
+            if not answered:
+                search.timed_out = True
+                search.ends_at = max(search.ends_at, self._clock.now() + STAY_FACTOR * search.seconds)
 
     def note_join(self, demand: Iterable[DemandId]) -> None:
         for search in filter(None, map(self._searches.get, demand)):
@@ -148,7 +153,7 @@ class Searches:
         for key, search in list(self._searches.items()):
             search.active_at = now if key in active else search.active_at
             held_briefly = key in causes and now - search.active_at < STOCKOUT_SECONDS
-            if search.ends_at <= now or not (key in active or held_briefly):
+            if (search.ends_at <= now and key not in self._probing) or not (key in active or held_briefly):
                 del self._searches[key]
 
     def exhausted(self, key: DemandId) -> bool:
