@@ -63,7 +63,10 @@ def spread(
                 for o in others
                 if o.pool_index < end and not limits.stopping(o) and _suits(load, o, planned)
             )
-            best = min((planned, *able), key=lambda o: (exposure.excess(o), strikes(o)))
+            # What no zone has room for goes to the steadiest: each zone over the cover is a risk of its own.
+            best = min(
+                (planned, *able), key=lambda o: (exposure.excess(o) > 0, strikes(o), exposure.excess(o))
+            )
             limits.draw(best)
             exposure.add(best)
             moved.setdefault(best, []).append(load)

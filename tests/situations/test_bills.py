@@ -127,6 +127,20 @@ def test_with_a_spare_the_loss_of_one_zone_costs_no_boot(in_memory):
     assert replicas.running and replicas.losses == 1
 
 
+def test_an_unsteady_zone_gets_more_than_the_spare_covers_only_after_an_hour(in_memory):
+    sim = in_memory(cluster(zones=[A], pools=[SPOT, ON_DEMAND], return_after_minutes=1, spares="1x{GPU: 1}"))
+    replica = running(sim, sim.ray.tasks(GPU, migrates=True))
+    for machine in sim.workers():
+        sim.ledger.interrupt(machine, 0)
+    sim.round(2)
+    running(sim, replica)
+
+    run(sim, 3000, 60)
+    assert held(sim, "market") == {"spot": 1, "on-demand": 1}
+    run(sim, 2400, 60)
+    assert held(sim, "market") == {"spot": 2}
+
+
 def test_a_spare_gives_its_share_of_a_limit_to_work_that_waits(in_memory):
     sim = in_memory(cluster({"gpu": SMALL, "large": LARGE}, spares="1x{GPU: 1}", max_gpus=8))
     run(sim, 60)

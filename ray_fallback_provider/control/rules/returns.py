@@ -23,6 +23,9 @@ from ray_fallback_provider.planning.fit import place_on
 WASTED_SECONDS = 1800.0  # the cool-down of a node whose replacement was bought in vain
 AGAIN_SECONDS = 30.0  # after which a node whose work could not be moved is looked at again
 WORTH_LEAVING = 0.8  # a spot node is left only for one that costs at most this share of its price
+CROWDING_SECONDS = (
+    3600.0  # for which a node must last in an unsteady place, before it gets more than the spares cover
+)
 _TOO_LARGE = "which costs far more than its work needs"
 
 
@@ -141,9 +144,11 @@ def _targets(
         return saving.offerings, _TOO_LARGE
     alike = [o for o in view.cluster.offerings if o.gpus <= own.gpus]
     earlier = [o for o in alike if o.pool_index < own.pool_index and _pays(own, o)]
+    earlier = [o for o in earlier if o.market != "spot" or not exposure.excess(o) or _may_crowd(view, o)]
     if earlier or own.market != "spot":
         return earlier, "to go back to an earlier pool"
-    emptier = [o for o in alike if o.market == "spot" and exposure.excess(o) < exposure.excess(own, more=0)]
+    crowded = exposure.excess(own, more=0)
+    emptier = [o for o in alike if crowded and o.market == "spot" and not exposure.excess(o)]
     return emptier, "since its zone holds more than the spares cover"
 
 
@@ -154,6 +159,11 @@ def _pays(own: Offering, other: Offering) -> bool:
     if own.price is None or other.price is None:
         return own.market != "spot"
     return other.price <= own.price * (WORTH_LEAVING if own.market == "spot" else 1)
+
+
+def _may_crowd(view: View, offering: Offering) -> bool:
+    """Whether a spot place is steady enough to be given more than the spares cover."""
+    return not view.spot.strikes(offering) or _has_lasted(view, offering, CROWDING_SECONDS)
 
 
 def _begin(view: View, node: NodeRecord, targets: Collection[Offering], why: str) -> _Move | None:
@@ -176,7 +186,10 @@ def _begin(view: View, node: NodeRecord, targets: Collection[Offering], why: str
 
 def _proven(view: View, new: NodeRecord) -> bool:
     """Whether its place has a good record, or has kept this node or another of ours for long enough."""
-    if new.offering is None or not view.spot.needs_trial(new.offering):
-        return True
-    there = (n for n in view.nodes.values() if n.offering == new.offering and n.phase is Phase.RUNNING)
-    return any(view.now - node.since >= TRIAL_SECONDS for node in there)
+    place = new.offering
+    return place is None or not view.spot.needs_trial(place) or _has_lasted(view, place, TRIAL_SECONDS)
+
+
+def _has_lasted(view: View, offering: Offering, seconds: float) -> bool:
+    there = (n for n in view.nodes.values() if n.offering == offering and n.phase is Phase.RUNNING)
+    return any(view.now - node.since >= seconds for node in there)
