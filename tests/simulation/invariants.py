@@ -113,6 +113,8 @@ class Referee:
             warned = warned or told_to_go & {machine.id, machine.where.zone, machine.tags[tags.POOL]}
             if node and node.pieces and (warned or (returns and later_pool)):
                 present["replacement", machine.id] = None
+                # Train keeps a request for its running gang, which a node that is leaving no longer meets.
+                present |= {("request", p): None for p in node.pieces if p.job.train and node.draining}
         for key in self.open_needs.keys() - present.keys():
             del self.open_needs[key]
         for key, gang in present.items():

@@ -73,6 +73,9 @@ class MakingRoom:
         line = list(view.demand.gangs)
         asked = {key for launch in plan.launches for key in launch.demand}
         first = {key for key in asked if key.kind in _ALWAYS_BOUGHT} | set(line[: line.index(turn.gang)])
+        # A gang that has lost a node keeps its others, so they come free only once it has been repaired.
+        placed = {group for node in view.planned for group in node.groups}
+        first |= {key for key, gang in view.demand.gangs.items() if gang.group_id in placed}
         launches = tuple(launches_for(plan, first))
         reason = f"room is being made for the {view.demand.describe(turn.gang)}"
         for key in sorted(asked - first - {w.demand for w in waiting}):
