@@ -90,8 +90,11 @@ class Claims:
                 entry.instances = tuple(instance.id for instance in self._listed(entry))
                 entry.status, entry.at = "delivered" if entry.instances else "spent", now
                 entry.doubtful = not entry.instances
-            elif now - entry.at < ABSENCE_SECONDS:
-                self._cache.add(_as_launched(entry, id) for id in entry.instances if not self._cache.get(id))
+            else:
+                unseen = (_as_launched(entry, id) for id in entry.instances if not self._cache.get(id))
+                self._cache.add(
+                    i for i in unseen if now - entry.at < ABSENCE_SECONDS or self._cache.cannot_list(i)
+                )
             for instance in filter(None, map(self._cache.get, entry.instances)):
                 self._hand_over(entry, instance, ())
         return list(self.open.values())

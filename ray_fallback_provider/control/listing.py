@@ -127,9 +127,9 @@ class InstanceCache:
             self._running = nodes.keys()
             if any(listing.error for listing in self.listings.values()):
                 unlisted = (node for id, node in nodes.items() if id not in self._records)
-                self.add(i for i in map(instance_of, unlisted) if i and self._cannot_list(i))
+                self.add(i for i in map(instance_of, unlisted) if i and self.cannot_list(i))
 
-    def _cannot_list(self, instance: Instance) -> bool:
+    def cannot_list(self, instance: Instance) -> bool:
         listing = self.listings.get(instance.site, Listing())
         return listing.failures > 0 or instance.zone in listing.zones_out
 
