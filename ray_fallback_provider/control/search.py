@@ -31,7 +31,6 @@ FIRST_CALLS = 4
 STAY_FACTOR = 3
 # A call with no answer counts against the limits until its place is listed. That is waited for this long.
 DOUBT_SECONDS = 30.0
-LIMITS = ("max_workers", "max_nodes", "max_gpus", "max_usd_per_hour")  # as causes of a wait
 _SEARCHING = ("shortage", "wait_seconds", "upscaling_speed")
 
 
@@ -101,7 +100,7 @@ class Searches:
             patient |= {waiting.demand for waiting in other.waiting if waiting.cause == "wait_seconds"}
             moved = keys & (_launching(other) | optional | (set() if avoid else asking))
             if not avoid and self._clock.now() - self._timed_out_at < DOUBT_SECONDS:
-                moved |= keys & {w.demand for w in other.waiting if w.capped or w.cause in LIMITS}
+                moved |= keys & {w.demand for w in other.waiting if w.limited}
             if avoid:  # no reason to rent GPUs for work that needs none
                 moved -= _launching(other, gpus=True) - _launching(first, gpus=True)
             plan = splice(plan, other, moved, lambda: Limits.of(cluster, snapshot))

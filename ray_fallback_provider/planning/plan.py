@@ -70,6 +70,11 @@ class Waiting:
     capped: bool = False  # besides its shortages, a limit keeps it from some offering
 
     @property
+    def limited(self) -> bool:
+        """Whether more room under a limit could get it nodes."""
+        return self.capped or self.cause in ("max_workers", "max_nodes", "max_gpus", "max_usd_per_hour")
+
+    @property
     def infeasible(self) -> bool:
         """No allowed offering and no node could ever host it."""
         return self.cause in ("selector", "too_large")

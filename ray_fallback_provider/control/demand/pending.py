@@ -141,7 +141,9 @@ class Pending:
         """Learn from a plan. `asking` holds the demand that has a call in flight."""
         now, waiting = self._clock.now(), {w.demand for w in plan.waiting}
         self.unserved = unserved = waiting.union(asking, *(x.demand for x in plan.launches))
-        self._capped = any(w.cause.startswith("max_") and w.demand.kind not in OPTIONAL for w in plan.waiting)
+        self._capped = any(
+            (w.capped or w.cause.startswith("max_")) and w.demand.kind not in OPTIONAL for w in plan.waiting
+        )
         self._since = dict.fromkeys(unserved, now) | self._since
         bought = [
             (share.demand, n.instance.state) for n in records.values() if n.instance for share in n.load

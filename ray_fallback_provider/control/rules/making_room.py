@@ -16,7 +16,7 @@ from ray_fallback_provider.control.events import Note
 from ray_fallback_provider.control.nodes import NodeRecord, Order, Phase
 from ray_fallback_provider.control.observation import fits
 from ray_fallback_provider.control.rules.closing import can_close, needs_cpu
-from ray_fallback_provider.control.search import LIMITS, launches_for
+from ray_fallback_provider.control.search import launches_for
 from ray_fallback_provider.planning.demand import DemandId, DemandKind, Gang
 from ray_fallback_provider.planning.plan import Plan, Waiting
 
@@ -44,7 +44,7 @@ class MakingRoom:
 
     def check(self, view: View) -> Actions:
         after, demand = view.cluster.provider.make_room_after_seconds, view.demand
-        held = {w.demand for w in view.plan.waiting if w.cause in LIMITS and w.demand in demand.gangs}
+        held = {w.demand for w in view.plan.waiting if w.limited and w.demand in demand.gangs}
         known = dict.fromkeys(held, view.now) | self._held_since
         self._held_since = {key: at for key, at in known.items() if demand.wanted(key)}
         yield from self._advance(view)
@@ -64,11 +64,11 @@ class MakingRoom:
         """The plan without the launches for later work, and with what is being done in each wait's words."""
         waiting, turn = list(plan.waiting), self._turn
         for index, each in enumerate(waiting):
-            if each.cause in LIMITS and turn and each.demand == turn.gang:
+            if each.limited and turn and each.demand == turn.gang:
                 waiting[index] = replace(each, remedy="room is being made for it, as other work ends")
-            elif each.cause in LIMITS and (why := self._why_not.get(each.demand)):
+            elif each.limited and (why := self._why_not.get(each.demand)):
                 waiting[index] = replace(each, remedy=f"no room is made for it, since {why}")
-        if not (turn and any(w.demand == turn.gang and w.cause in LIMITS for w in waiting)):
+        if not (turn and any(w.demand == turn.gang and w.limited for w in waiting)):
             return replace(plan, waiting=tuple(waiting))
         line = list(view.demand.gangs)
         asked = {key for launch in plan.launches for key in launch.demand}
@@ -105,12 +105,17 @@ class MakingRoom:
         """Give the turn to the first of these for which enough can be drained, and drain that."""
         self._why_not, before, self._turn = {}, self._turn, None
         workers = [n for n in view.nodes.values() if n.phase is Phase.RUNNING and not n.is_head]
-        drainable = _drainable(view, workers)
+        drainable, line = _drainable(view, workers), list(view.demand.gangs)
         for gang in due:
             if _trial(view, gang, [node.id for node in view.nodes.values() if not node.is_head]) is None:
                 continue  # it could not be bought even for an empty cluster
-            ids = _enough(view, gang, drainable)
-            if (plan := None if ids is None else _trial(view, gang, ids)) is None or ids is None:
+            # A node looks idle until Ray has placed the gang that it was bought for.
+            behind = (view.plan.hosts.get(key, ()) for key in line[line.index(gang.key) :])
+            promised = view.demand.kept().difference(*behind).intersection(drainable)
+            ids = _enough(view, gang, [id for id in drainable if id not in promised])
+            if ids is None and promised:
+                self._why_not[gang.key] = "a gang that is before it in line is about to start"
+            elif (plan := None if ids is None else _trial(view, gang, ids)) is None or ids is None:
                 self._why_not[gang.key] = "too many nodes hold Serve replicas, actors or objects"
             elif not (before and before.gang == gang.key) and _inherits(view, gang, ids):
                 self._why_not[gang.key] = "it can have the nodes of a running gang once that ends"
