@@ -91,7 +91,9 @@ class Claims:
                 entry.status, entry.at = "delivered" if entry.instances else "spent", now
                 entry.doubtful = not entry.instances
             else:
-                unseen = (_as_launched(entry, id) for id in entry.instances if not self._cache.get(id))
+                unseen = (
+                    _as_launched(entry, id, offering) for id in entry.instances if not self._cache.get(id)
+                )
                 self._cache.add(
                     i for i in unseen if now - entry.at < ABSENCE_SECONDS or self._cache.cannot_list(i)
                 )
@@ -304,7 +306,7 @@ def _entry(launch: Launch, token: str, now: float, its_tags: dict[str, str], res
     )
 
 
-def _as_launched(entry: Entry, id: str) -> Instance:
+def _as_launched(entry: Entry, id: str, offering: Offering | None) -> Instance:
     site = Site.parse(entry.site)
-    state = State.QUEUED if site.traits.queues else State.PENDING
+    state = State.QUEUED if (offering or site.traits).queues else State.PENDING
     return Instance(id, site, entry.zone, entry.market, entry.instance_type, state, entry.tags)

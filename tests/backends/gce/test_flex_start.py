@@ -164,6 +164,17 @@ def test_a_gang_keeps_its_place_through_a_restart_and_starts_whole(memory):
         assert sim.ledger.machines[sim.head_id].where.market == "on-demand"
 
 
+def test_a_request_that_a_restart_knows_only_from_the_journal_is_not_billed():
+    config = on_gce(pools=[QUEUE | {"wait_seconds": 400}])
+    with simulate(config, Scenario(capacity=[FULL]), memory=True) as sim:
+        sim.ray.gang([NODE] * 2)
+        sim.run(20)
+        sim.set_scenario(capacity=[FULL], faults=[{"kind": "list_error"}])
+        sim.restart()
+        sim.run(60)
+        assert [node.state for node in sim.report().nodes if node.id != sim.head_id] == ["queued"] * 2
+
+
 @BOTH_CLOUDS
 def test_after_wait_seconds_the_next_pool_serves_and_the_place_is_given_up(memory):
     config = on_gce(pools=[QUEUE | {"wait_seconds": 100}, {"name": "d", "market": "on-demand"}])
