@@ -108,7 +108,8 @@ class Shortages:
     def record(self, offering: Offering, refusal: Refusal, least: int = 1) -> None:
         """`least` is the fewest nodes that the refused call would have taken."""
         verdict, now = refusal.verdict, self._clock.now()
-        scope = Scope.OFFERING if verdict.scope is Scope.NOTHING else verdict.scope
+        says_little = verdict.scope is Scope.NOTHING or verdict.action is Action.WAIT  # as throttling does
+        scope = Scope.OFFERING if says_little else verdict.scope
         private = scope is Scope.OFFERING and verdict.cause in _PRIVATE
         key = self._key(verdict.cause if private else scope, offering)
         known, seconds = self._held.get(key), verdict.seconds

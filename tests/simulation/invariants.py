@@ -13,7 +13,7 @@ ROLLBACK_SECONDS = 60  # in which nothing hinders a rollback
 NOTICING_SECONDS = 35  # the longest round, in which a machine's start or end goes unseen
 ADOPTION_SECONDS = 90  # in which nothing hinders a listing
 
-TIME_LIMIT_SECONDS = 200  # a node may be replaced this long before its run time ends
+TIME_LIMIT_SECONDS = 330  # a node may be replaced this long before its run time ends
 _BLINDING = ("outage", "expired_credentials", "list_error", "zone_outage")
 
 

@@ -216,7 +216,8 @@ class Storm:
             limits = self._maybe(0.2, wait_seconds=30) | self._maybe(0.3, max_nodes=rng.randint(1, 4))
             pools.append(pool("spot", market="spot", **limits))
         if cloud == "gcp" and self.has_flex_start:
-            pools.append(pool("flex-start", market="flex-start", wait_seconds=60, max_run_seconds=600))
+            # The longest work must fit between a node's boot and its notice.
+            pools.append(pool("flex-start", market="flex-start", wait_seconds=60, max_run_seconds=800))
         pools.append(pool("on-demand", market="on-demand"))
         if rng.random() < 0.3:
             image = {"node_config": {"ImageId": "ami-0123456789abcdef0"}} if cloud == "aws" else {}

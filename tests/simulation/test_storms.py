@@ -27,7 +27,7 @@ def test_a_storm_in_memory(seed):
     assert play(seed)["rounds"] >= 10
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 16, -1, -2], ids=named)
+@pytest.mark.parametrize("seed", [0, 1, 2, 16, 53, -1, -2], ids=named)
 @pytest.mark.long
 def test_a_storm_through_the_real_clients(seed):
     assert play(seed, memory=False)["rounds"] >= 10
