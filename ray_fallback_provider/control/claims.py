@@ -188,7 +188,8 @@ class Claims:
         for token, entry in list(self._entries.items()):
             swept = entry.status == "spent" and not entry.doubtful and now - entry.at > SWEEP_SECONDS
             own = (n for id in entry.instances if (n := nodes.get(id)) and n.instance and n.instance.live)
-            done = entry.status == "delivered" and all(node.raylet and not node.part for node in own)
+            settled = (n.raylet and not n.part and not self._cache.is_missing(n.id) for n in own)
+            done = entry.status == "delivered" and all(settled)
             if swept or (done and not any(id in nodes and nodes[id].alive for id in entry.replaces)):
                 del self._entries[token]
         self._refused = {token: at for token, at in self._refused.items() if now - at < SWEEP_SECONDS}

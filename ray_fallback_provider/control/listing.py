@@ -102,6 +102,11 @@ class InstanceCache:
         record = self._records.get(id)
         return record.instance if record else None
 
+    def is_missing(self, id: str) -> bool:
+        """Whether the last good listing left it out, as it may for a new instance."""
+        record = self._records.get(id)
+        return record is not None and record.missing_since is not None
+
     def all(self) -> list[Instance]:
         with self._lock:
             return [record.instance for record in self._records.values()]
