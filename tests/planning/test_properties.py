@@ -292,6 +292,7 @@ def test_every_plan(check):
     assert len(failed) <= (len(SEEDS[200:]) // 100 if check is check_stable_without_hints else 0), failed
 
 
+@pytest.mark.slow
 def test_the_cases_cover_what_matters():
     plans = [case(seed)[2] for seed in SEEDS]
     assert sum(bool(plan.launches) and not plan.waiting for plan in plans) > len(plans) / 6

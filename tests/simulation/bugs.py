@@ -125,7 +125,7 @@ def ec2_matches_the_cluster_by_prefix():
 
 
 BUGS = [
-    Bug("double launch", a_retry_takes_a_new_token, 19),
+    Bug("double launch", a_retry_takes_a_new_token, 86),
     Bug("limit", limits_leave_out_booting_nodes, 1),
     Bug("limit", the_spend_cap_is_ignored, 205),
     Bug("untracked", ray_is_not_shown_other_regions, 3),

@@ -22,8 +22,14 @@ def named(seed):
     return f"{kind_of(seed)}-{seed}"
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, *WITH_AZURE, *REGRESSIONS], ids=named)
+@pytest.mark.parametrize("seed", [*SEEDS, *WITH_AZURE], ids=named)
 def test_a_storm_in_memory(seed):
+    assert play(seed)["rounds"] >= 10
+
+
+@pytest.mark.parametrize("seed", REGRESSIONS, ids=named)
+@pytest.mark.long
+def test_a_storm_that_once_showed_a_fault(seed):
     assert play(seed)["rounds"] >= 10
 
 
@@ -46,7 +52,7 @@ def test_a_seed_plays_the_same_each_time():
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.plant.__name__)
 @pytest.mark.long
 def test_a_planted_bug_is_caught(bug):
-    """In one of the storms that pass above. A change in the provider can change which of them shows it."""
+    """A change in the provider can change which storm shows it, so those above are tried too."""
     for seed in (bug.seed, *(SEEDS if bug.memory else ())):
         with bug.plant():
             try:
