@@ -16,7 +16,8 @@ TIMER_SECONDS = 2 * ROUND_SECONDS  # a timer that leads to anything shows it wit
 NOTICE_SECONDS = 600.0  # no notice comes earlier than this before a machine's end
 WATCHFUL_SECONDS = 60.0  # the longest gap while the provider may have a timer that it does not report
 BOOTING_SECONDS = 30.0  # the longest gap while a node may pass its join deadline
-STEADY_SECONDS = 900.0  # with no change in the scenario, the machines or the work
+STEADY_SECONDS = 900.0  # with no change in the machines or the work
+RETRIED_SECONDS = STOCKOUT_SECONDS + 2 * WATCHFUL_SECONDS  # and none in the scenario, which a retry finds
 RETURNING_SECONDS = 600.0  # the longest gap after that, while a node may yet be moved
 LONGEST_SECONDS = 2400.0  # the provider takes a much longer gap for a head that was paused
 
@@ -48,9 +49,11 @@ class Pace:
         """`planned` holds the moments at which work arrives, by the simulation's clock."""
         self._sim, self._cluster = sim, cluster
         self._moments = set(planned)
+        self._turns: object = None
         self._state: object = None
         self._calls: object = None
-        self._changed_at = self._settled_at = sim.clock.now()
+        self._settled_at = sim.clock.now()
+        self._steady_at = self._settled_at + STEADY_SECONDS
 
     def expect(self, moment: float) -> None:
         self._moments.add(moment)
@@ -58,20 +61,22 @@ class Pace:
     def quiet_seconds(self, report: Report) -> float:
         """How long no round is needed, given the report of the one that has just been played."""
         sim, now = self._sim, self._sim.clock.now()
+        turns = [entry.turn_at(sim.elapsed) for entry in sim.ledger.scenario.entries]
         state = (
-            [entry.turn_at(sim.elapsed) for entry in sim.ledger.scenario.entries],
             len(sim.ray.open_jobs),
             [machine.id for machine in sim.machines()],
             [(node.id, list(node.pieces)) for node in sim.ray.nodes],
         )
         # While only a return is tried, and refused again and again, no retry needs to be on time.
         calls = len(sim.launch_calls), report.events[-1:]
-        is_steady = now > self._changed_at + STEADY_SECONDS and not self._waits(report)
+        if turns != self._turns:
+            self._steady_at = max(self._steady_at, now + RETRIED_SECONDS)
         if state != self._state:
-            self._changed_at, is_steady = now, False
+            self._steady_at = now + STEADY_SECONDS
             self._moments |= {now + LOOK_SECONDS, now + LOOK_SECONDS + LASTING_SECONDS}
-        if state != self._state or (calls != self._calls and not is_steady):
-            self._state, self._calls = state, calls
+        is_steady = now > self._steady_at and not self._waits(report)
+        if (turns, state) != (self._turns, self._state) or (calls != self._calls and not is_steady):
+            self._turns, self._state, self._calls = turns, state, calls
             # What was refused in the last round may be asked for again then, whatever its shortage says.
             self._moments |= {now - ROUND_SECONDS + STOCKOUT_SECONDS, now + STOCKOUT_SECONDS}
             self._settled_at = now + SETTLING_SECONDS
