@@ -24,6 +24,8 @@ from tests.situations.support import (
     stock,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_type_with_no_stock_is_left_alone_while_another_serves(on_both):
     types = {"x": node_type(SMALL, priority=1), "y": "g4dn.xlarge"}
@@ -152,7 +154,6 @@ def test_a_fallback_zone_gets_its_own_network(on_ec2):
     settles(sim, job)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "tried"),
     [
