@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ray_fallback_provider.backends import cloud_named
 from ray_fallback_provider.backends.base import BootstrapContext
 from ray_fallback_provider.config.bootstrapped import OfferingGroup, Place
-from ray_fallback_provider.config.checks.subject import MALFORMED, NODE_TYPES
-from ray_fallback_provider.config.errors import ConfigError
+from ray_fallback_provider.config.checks.subject import NODE_TYPES
+from ray_fallback_provider.config.errors import MALFORMED, ConfigError
 from ray_fallback_provider.config.machines import MachineType
 from ray_fallback_provider.config.pools import Pool
 from ray_fallback_provider.config.spelling import closest

@@ -14,9 +14,8 @@ from typing import Any
 
 from ray_fallback_provider.config import requirements
 from ray_fallback_provider.config.bootstrapped import OfferingGroup
-from ray_fallback_provider.config.checks.subject import MALFORMED
 from ray_fallback_provider.config.clouds import cloud_named
-from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.errors import MALFORMED, Problem
 from ray_fallback_provider.config.machines import MachineType
 from ray_fallback_provider.config.models import ProviderConfig
 from ray_fallback_provider.config.offerings import prices_of

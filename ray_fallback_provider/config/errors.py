@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+# What reading a node_config raises for a value of the wrong kind. Only a cloud's own client validates it.
+MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 KeyPath = tuple[str | int, ...]
 
 

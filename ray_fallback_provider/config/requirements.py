@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ray_fallback_provider.config.clouds import cloud_named, clouds
+from ray_fallback_provider.config.errors import MALFORMED
 from ray_fallback_provider.config.machines import MachineType
 from ray_fallback_provider.config.models import AutoNodeTypes
 from ray_fallback_provider.config.pools import Pool, cloud_of
@@ -77,7 +78,7 @@ def priority_of(entry: AutoNodeTypes, machine: MachineType, architecture: str) -
 
 def market_of(entry: AutoNodeTypes, pool: Pool) -> Market:
     """The market in which the pool buys the entry's machines."""
-    with suppress(AttributeError, KeyError, TypeError, ValueError):  # which its back end will report
+    with suppress(*MALFORMED):  # which its back end will report
         return pool.market or cloud_named(pool.site.cloud).stated_market(entry.node_config) or "on-demand"
     return "on-demand"
 

@@ -309,5 +309,6 @@ def _entry(launch: Launch, token: str, now: float, its_tags: dict[str, str], res
 
 def _as_launched(entry: Entry, id: str, offering: Offering | None) -> Instance:
     site = Site.parse(entry.site)
-    state = State.QUEUED if (offering or site.traits).queues else State.PENDING
+    queues = offering.queues if offering else site.traits.queues
+    state = State.QUEUED if queues else State.PENDING
     return Instance(id, site, entry.zone, entry.market, entry.instance_type, state, entry.tags)

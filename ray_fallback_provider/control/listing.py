@@ -135,6 +135,7 @@ class InstanceCache:
                 self.add(i for i in map(instance_of, unlisted) if i and self.cannot_list(i))
 
     def cannot_list(self, instance: Instance) -> bool:
+        """Whether the last listing of this instance's site or zone failed."""
         listing = self.listings.get(instance.site, Listing())
         return listing.failures > 0 or instance.zone in listing.zones_out
 

@@ -108,8 +108,9 @@ class Shortages:
     def record(self, offering: Offering, refusal: Refusal, least: int = 1) -> None:
         """`least` is the fewest nodes that the refused call would have taken."""
         verdict, now = refusal.verdict, self._clock.now()
-        says_little = verdict.scope is Scope.NOTHING or verdict.action is Action.WAIT  # as throttling does
-        scope = Scope.OFFERING if says_little else verdict.scope
+        # A throttled call was never judged, so it says nothing of the offerings that were not asked.
+        only_this = verdict.scope is Scope.NOTHING or verdict.action is Action.WAIT
+        scope = Scope.OFFERING if only_this else verdict.scope
         private = scope is Scope.OFFERING and verdict.cause in _PRIVATE
         key = self._key(verdict.cause if private else scope, offering)
         known, seconds = self._held.get(key), verdict.seconds

@@ -63,7 +63,7 @@ def spread(
                 for o in others
                 if o.pool_index < end and not limits.stopping(o) and _suits(load, o, planned)
             )
-            # What no zone has room for goes to the steadiest: each zone over the cover is a risk of its own.
+            # If every zone is at what the spares cover, the one with the fewest strikes takes the node.
             best = min(
                 (planned, *able), key=lambda o: (exposure.excess(o) > 0, strikes(o), exposure.excess(o))
             )

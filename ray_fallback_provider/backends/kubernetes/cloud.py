@@ -8,9 +8,9 @@ from ray_fallback_provider.backends.description import CloudDescription, LiveCon
 from ray_fallback_provider.backends.estimate import Estimate
 from ray_fallback_provider.backends.kubernetes import check, manifest, settings, setup, translation
 from ray_fallback_provider.config.bootstrapped import OfferingGroup
-from ray_fallback_provider.config.checks.subject import MALFORMED, Subject
+from ray_fallback_provider.config.checks.subject import Subject
 from ray_fallback_provider.config.document import Manifest
-from ray_fallback_provider.config.errors import ConfigError, Problem
+from ray_fallback_provider.config.errors import MALFORMED, ConfigError, Problem
 from ray_fallback_provider.config.pools import Pool, Site
 
 

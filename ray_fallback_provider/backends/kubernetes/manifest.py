@@ -8,9 +8,9 @@ from typing import Any
 
 from ray_fallback_provider.backends.kubernetes import check, conversion, translation
 from ray_fallback_provider.backends.kubernetes.translation import ANNOTATION_PATH, MIN_WORKERS
-from ray_fallback_provider.config.checks.subject import MALFORMED, NODE_TYPES, PROVIDER
+from ray_fallback_provider.config.checks.subject import NODE_TYPES, PROVIDER
 from ray_fallback_provider.config.document import Document, Manifest, parse_documents
-from ray_fallback_provider.config.errors import ConfigError, KeyPath, Problem
+from ray_fallback_provider.config.errors import MALFORMED, ConfigError, KeyPath, Problem
 
 # For each kind: where its RayCluster's spec is, and where its status names the RayCluster.
 _KINDS: dict[str, tuple[KeyPath, str]] = {

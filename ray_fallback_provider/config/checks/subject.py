@@ -15,8 +15,6 @@ from ray_fallback_provider.config.pools import Pool, cloud_of, own_cloud, pools_
 
 PROVIDER: KeyPath = ("provider",)
 NODE_TYPES: KeyPath = ("available_node_types",)
-# What reading a node_config raises for a value of the wrong kind. Only a cloud's own client validates it.
-MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
 
 class Subject:

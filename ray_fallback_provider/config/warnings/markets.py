@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ray_fallback_provider.config import labels
-from ray_fallback_provider.config.checks.subject import MALFORMED, NODE_TYPES, Subject
+from ray_fallback_provider.config.checks.subject import NODE_TYPES, Subject
 from ray_fallback_provider.config.clouds import cloud_named
-from ray_fallback_provider.config.errors import Problem
+from ray_fallback_provider.config.errors import MALFORMED, Problem
 from ray_fallback_provider.config.pools import Pool
 from ray_fallback_provider.config.spelling import listed, shown
 from ray_fallback_provider.config.values import Market

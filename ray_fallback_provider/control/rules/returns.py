@@ -23,9 +23,8 @@ from ray_fallback_provider.planning.fit import place_on
 WASTED_SECONDS = 1800.0  # the cool-down of a node whose replacement was bought in vain
 AGAIN_SECONDS = 30.0  # after which a node whose work could not be moved is looked at again
 WORTH_LEAVING = 0.8  # a spot node is left only for one that costs at most this share of its price
-CROWDING_SECONDS = (
-    3600.0  # for which a node must last in an unsteady place, before it gets more than the spares cover
-)
+# A node must last this long in an unsteady spot place before that place may hold more than the spares cover.
+CROWDING_SECONDS = 3600.0
 _TOO_LARGE = "which costs far more than its work needs"
 
 

@@ -17,8 +17,9 @@ NOTICE_SECONDS = 600.0  # no notice comes earlier than this before a machine's e
 WATCHFUL_SECONDS = 60.0  # the longest gap while the provider may have a timer that it does not report
 BOOTING_SECONDS = 30.0  # the longest gap while a node may pass its join deadline
 STEADY_SECONDS = 900.0  # with no change in the machines or the work
-RETRIED_SECONDS = STOCKOUT_SECONDS + 2 * WATCHFUL_SECONDS  # and none in the scenario, which a retry finds
-RETURNING_SECONDS = 600.0  # the longest gap after that, while a node may yet be moved
+# After a change in the scenario alone, this is long enough for a refused offering to be asked again.
+RETRIED_SECONDS = STOCKOUT_SECONDS + 2 * WATCHFUL_SECONDS
+RETURNING_SECONDS = 600.0  # the longest gap once steady, while a node may yet be moved
 LONGEST_SECONDS = 2400.0  # the provider takes a much longer gap for a head that was paused
 
 
