@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ray_fallback_provider.config.cluster import Cluster
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.config.pools import Site
+from ray_fallback_provider.control.alarms import Alarms
 from ray_fallback_provider.control.demand.pending import Pending
 from ray_fallback_provider.control.events import Event
 from ray_fallback_provider.control.nodes import NodeRecord, Order, Part
@@ -31,6 +32,19 @@ class View:
     snapshot: Snapshot  # what that plan was made from
     planner: Planner  # for trial plans
     actors: Mapping[str, Sequence[Actor]] | None  # by Ray's node id; None unless a ReadActors has worked
+    alarms: Alarms
+
+    def reached(self, deadline: float) -> bool:
+        """Whether this moment has come. If not, it sets an alarm."""
+        if self.now < deadline:
+            self.alarms.deadlines.add(deadline)
+        return self.now >= deadline
+
+    def poll_due(self, moment: float) -> bool:
+        """Like `reached`, for a second look that can only pay if the cluster or a cloud has changed."""
+        if self.now < moment:
+            self.alarms.polls.add(moment)
+        return self.now >= moment
 
     @property
     def planned(self) -> Sequence[Node]:

@@ -22,6 +22,7 @@ from ray_fallback_provider.control.actions import (
     View,
     terminate,
 )
+from ray_fallback_provider.control.alarms import Alarms
 from ray_fallback_provider.control.availability import Availability
 from ray_fallback_provider.control.claims import Claim, Claims
 from ray_fallback_provider.control.controls import ControlFolder
@@ -67,6 +68,7 @@ class Controller:
         self.index = OfferingIndex(cluster.provider, cluster.bootstrapped)
         self.log = EventLog(clock)
         self.plan = Plan()
+        self.alarms = Alarms()  # since the latest round began
         self._lock = threading.RLock()
         self._planner = Planner(cluster)
         self._availability = Availability(clock, cluster)
@@ -132,7 +134,7 @@ class Controller:
         notes = self._pending.owners.read(self._ray, seen, self._actors, self.cluster)
         with self._locked(retry=True):
             self._apply(notes)
-            self._seen, self._seen_at = seen, self._clock.now()
+            self._seen, self._seen_at, self.alarms = seen, self._clock.now(), Alarms()
             self._recover(seen.head)
             self.cache.take_raylets({id: r.node for id, r in seen.raylets.items()}, self.index.instance_of)
             self._claims.expire()
@@ -355,6 +357,7 @@ class Controller:
             self._snapshot,
             self._planner,
             self._actors,
+            self.alarms,
         )
 
     def _sites(self) -> set[Site]:

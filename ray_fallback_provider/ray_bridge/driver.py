@@ -198,6 +198,11 @@ class Driver:
         """The one that our provider wrote last, if it has."""
         return getattr(getattr(self.autoscaler, "_ray_fallback", None), "report", None)
 
+    @property
+    def alarms(self) -> Any:
+        """Those of our controller, which must have played a round."""
+        return self.autoscaler._ray_fallback.controller.alarms
+
     def tracked(self) -> dict[str, str]:
         """The status of each cloud instance that Ray holds a live record of."""
         reply = self.autoscaler._instance_manager.get_instance_manager_state(GetInstanceManagerStateRequest())

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ray_fallback_provider.clock import Clock
-from ray_fallback_provider.simulation.scenario import Capacity, Fault, FaultKind, Match, Quota, Scenario
+from ray_fallback_provider.simulation.scenario import Capacity, Fault, FaultKind, Quota, Scenario
 
 MachineState = Literal["pending", "running", "stopped", "gone"]
 
@@ -84,6 +84,31 @@ class Call:
     request: Mapping[str, object] = field(repr=False)  # as the cloud's API got it
 
 
+@dataclass(frozen=True)
+class _Stretch:
+    """A time in which no entry of a scenario begins or ends, and the entries that hold in it."""
+
+    scenario: Scenario
+    start: float
+    end: float
+    capacity: list[Capacity]
+    quotas: list[Quota]
+    faults: list[tuple[Fault, int]]  # each with which of its repeats this is
+
+    @classmethod
+    def at(cls, scenario: Scenario, elapsed: float) -> "_Stretch":
+        end = min((entry.next_change(elapsed) for entry in scenario.entries), default=math.inf)
+        within = min(elapsed + 1, (elapsed + end) / 2)  # at an edge, rounding could go either way
+        return cls(
+            scenario,
+            elapsed,
+            end,
+            [rule for rule in scenario.capacity if rule.turn_at(within) is not None],
+            [quota for quota in scenario.quotas if quota.turn_at(within) is not None],
+            [(fault, turn) for fault in scenario.faults if (turn := fault.turn_at(within)) is not None],
+        )
+
+
 class Ledger:
     """The machines of every local cloud, and the scenario's limits and faults as they stand now.
 
@@ -101,13 +126,19 @@ class Ledger:
         self.watchers: list[Callable[[Machine], None]] = []  # told of each new machine and change of state
         self.assumed_call_seconds: Mapping[str, float] = {}  # by cloud, where the scenario states none
         self.sleep = self.clock.sleep  # how a launch call waits
-        self._fired: Counter[tuple[Fault, int | None]] = Counter()  # by which of its repeats
+        self._fired: Counter[tuple[Fault, int]] = Counter()  # by which of its repeats
+        self._stretch: _Stretch | None = None
 
     def restart(self, scenario: Scenario) -> None:
         """Play `scenario` from its beginning, to the machines that there are."""
         with self.lock:
             self.scenario, self.started_at = scenario, self.clock.now()
             self._fired.clear()
+
+    @property
+    def next_change(self) -> float:
+        """When, in seconds since the scenario began, one of its entries next begins or ends."""
+        return self._now().end
 
     def live(self) -> list[Machine]:
         with self.lock:
@@ -137,14 +168,14 @@ class Ledger:
 
     def quotas(self, where: Where, size: Size) -> list[Quota]:
         """Those that such an instance draws on now."""
-        return [quota for quota in self.scenario.quotas if size.units(quota) and self._matches(quota, where)]
+        return [quota for quota in self._now().quotas if size.units(quota) and quota.covers(where)]
 
     def quota_used(self, quota: Quota, where: Where) -> int:
         """The vCPUs or GPUs that count against this quota for a launch there."""
         return sum(
             m.size.units(quota)
             for m in self.live()
-            if not m.reservation and m.where.cloud == where.cloud and self._matches(quota, m.where)
+            if not m.reservation and m.where.cloud == where.cloud and quota.covers(m.where)
             if quota.all_regions or (m.where.region, m.where.market) == (where.region, where.market)
         )
 
@@ -162,19 +193,25 @@ class Ledger:
 
     def zones_out(self, cloud: str, region: str) -> set[str]:
         """The zones of this region whose API is down now."""
-        here = {fault.zone for fault in self.scenario.faults if fault.zone and fault.zone.startswith(region)}
+        here = {fault.zone for fault, _ in self._now().faults if fault.zone and fault.zone.startswith(region)}
         return {zone for zone in here if self.fault("zone_outage", Where(cloud, region, zone))}
 
     def fault(self, kind: FaultKind, where: Where) -> Fault | None:
         """The fault of this kind that strikes now, if any. It uses up one of its `times`."""
         with self.lock:
-            for fault in self.scenario.faults:
-                if fault.kind == kind and self._matches(fault, where):
-                    key = fault, fault.turn_at(self.clock.now() - self.started_at)
-                    if self._fired[key] < (fault.times or math.inf):
-                        self._fired[key] += 1
+            for fault, turn in self._now().faults:
+                if fault.kind == kind and fault.covers(where):
+                    if not fault.times:
+                        return fault
+                    if self._fired[fault, turn] < fault.times:
+                        self._fired[fault, turn] += 1
                         return fault
             return None
+
+    @property
+    def times_used(self) -> int:
+        """Of all the faults that strike only so many times."""
+        return self._fired.total()
 
     def add(self, machine: Machine) -> Machine:
         """Take in a new machine, give it an address, and let the faults of new instances strike it."""
@@ -205,7 +242,7 @@ class Ledger:
     def tick(self) -> None:
         """Let time take effect. Stand-ins call it before they answer."""
         with self.lock:
-            faults = self.scenario.faults
+            faults = self._now().faults
             for machine in self.live():
                 exposed = machine.where.market == "spot" and machine.ends_at is None
                 if exposed and (fault := self.fault("interrupt", machine.where)):
@@ -231,10 +268,14 @@ class Ledger:
             self.set_state(machine, "gone" if machine.where.market == "spot" else "stopped")
 
     def _rule(self, where: Where) -> Capacity | None:
-        return next((rule for rule in self.scenario.capacity if self._matches(rule, where)), None)
+        return next((rule for rule in self._now().capacity if rule.covers(where)), None)
 
-    def _matches(self, match: Match, where: Where) -> bool:
-        return match.turn_at(self.clock.now() - self.started_at) is not None and match.covers(where)
+    def _now(self) -> _Stretch:
+        """A scenario made from a trace has hundreds of entries, of which few hold at a time."""
+        stretch, elapsed = self._stretch, self.clock.now() - self.started_at
+        if not (stretch and stretch.scenario is self.scenario and stretch.start <= elapsed < stretch.end):
+            stretch = self._stretch = _Stretch.at(self.scenario, elapsed)
+        return stretch
 
 
 def _seconds(fault: Fault) -> float:

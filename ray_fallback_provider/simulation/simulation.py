@@ -24,6 +24,7 @@ from ray_fallback_provider.config.models import ProviderConfig
 from ray_fallback_provider.config.parsing import RAY_UP_KEY
 from ray_fallback_provider.config.pools import Site
 from ray_fallback_provider.control import runtime
+from ray_fallback_provider.control.alarms import Alarms
 from ray_fallback_provider.control.history.webhook import is_local
 from ray_fallback_provider.control.report import REPORT_FILE, Report
 from ray_fallback_provider.ray_bridge import driver
@@ -123,6 +124,9 @@ class Simulation:
     def tracked(self) -> dict[str, str]:
         """By instance id, Ray's status of it, such as RAY_INSTALLING."""
         return self._driver.tracked()
+
+    def alarms(self) -> Alarms:
+        return self._driver.alarms if self.is_ours else Alarms()
 
     def report(self) -> Report:
         return self._driver.report or Report.model_validate_json((self.folder / REPORT_FILE).read_text())

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -81,9 +82,9 @@ class TurnClock(FakeClock):
         return future
 
     @property
-    def has_jobs(self) -> bool:
-        """Whether any job is asleep, or yet to start."""
-        return bool(self._due)
+    def next_turn(self) -> float:
+        """Seconds until a job next starts or wakes; infinite if there is none."""
+        return self._due[0][0] - self.monotonic() if self._due else math.inf
 
     @property
     def in_job(self) -> bool:

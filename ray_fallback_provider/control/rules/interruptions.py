@@ -67,7 +67,7 @@ class Interruptions:
             if loss.replacement and (emptied or _is_pending(view, loss.replacement.bundle, loss)):
                 loss.replacement = None  # its work has ended, or is planned like any other from here on
             if not view.alive(id):
-                if view.now > loss.deadline + KEEP_SECONDS:
+                if view.reached(loss.deadline + KEEP_SECONDS):
                     del self._losses[id]
             elif (notice := view.nodes[id].notice) is None:  # the cloud has withdrawn it
                 del self._losses[id]

@@ -26,7 +26,7 @@ def check(view: View) -> Actions:
         # A cloud may stop a spot instance that it takes back. Its disk would bill for ever.
         if node.phase is Phase.STOPPED and node.instance.market == "spot":
             yield SetOrder(node.id, Order.TERMINATE)
-        elif node.phase is Phase.BOOTING and _installing_for(view, node) > limit:
+        elif node.phase is Phase.BOOTING and node.adopted_at and view.reached(node.adopted_at + limit):
             yield from _give_up(node, f"it had not joined after {limit:g} s (provider.join_timeout_seconds)")
 
 

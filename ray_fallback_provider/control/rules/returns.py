@@ -15,7 +15,7 @@ from ray_fallback_provider.control.events import Note
 from ray_fallback_provider.control.nodes import NodeRecord, Order, Phase
 from ray_fallback_provider.control.rules import movable
 from ray_fallback_provider.control.rules.waste import Saving
-from ray_fallback_provider.control.spot import TRIAL_SECONDS
+from ray_fallback_provider.control.spot import TRIAL_SECONDS, place_of
 from ray_fallback_provider.control.spreading import Exposure
 from ray_fallback_provider.planning.demand import DemandId, DemandKind, Replacement, Requirement
 from ray_fallback_provider.planning.fit import place_on
@@ -58,10 +58,13 @@ class Returns:
 
     def note(self, view: View) -> None:
         if self._move and any(w.demand == self._move.replacement.key for w in view.plan.waiting):
-            self._give_up(self._move, view.now + STOCKOUT_SECONDS)
+            self._give_up(view, self._move, STOCKOUT_SECONDS)
 
     def kept(self, view: View) -> set[str]:
-        landed = {self._landed[0]} if view.now < self._landed[1] else set()
+        id, until = self._landed
+        landed = (
+            {id} if id in view.raylets and not view.raylets[id].used and not view.reached(until) else set()
+        )
         return landed | ({self._move.old, self._new(view, self._move)} if self._move else set())
 
     def check(self, view: View, savings: Mapping[str, Saving], may_begin: bool) -> Actions:
@@ -88,12 +91,20 @@ class Returns:
             )
             if (at := view.now if node.id in savings else returns_at) is not None:
                 due.append((max(at, self._not_before.get(node.id, 0)), node.id, own))
+        cooling = _cooling(view) if due else ()
         for at, id, own in sorted(due, key=lambda each: each[:2]):
-            if may_begin and calm and not self._move and at <= view.now and view.actors is not None:
+            if self._move or not (may_begin and calm):
+                break
+            has_come = view.poll_due if at == self._not_before.get(id) else view.reached
+            if has_come(at) and view.actors is not None:
                 targets, why = _targets(view, own, savings.get(id), exposure)
-                self._move = _begin(view, view.nodes[id], targets, why)
-                self._not_before[id] = view.now + (AGAIN_SECONDS if targets else STOCKOUT_SECONDS)
-        if self._move or any(at <= view.now + STOCKOUT_SECONDS for at, _, _ in due):
+                worth_asking = any(_has_room(view, o) for o in targets if o.key not in cooling)
+                self._move = _begin(view, view.nodes[id], targets, why) if worth_asking else None
+                self._not_before[id] = view.now + (AGAIN_SECONDS if worth_asking else STOCKOUT_SECONDS)
+                view.alarms.polls.add(self._not_before[id])
+        if self._move and not self._move.new:
+            view.alarms.deadlines.add(view.now)  # the next plan buys its node
+        if self._move or due:
             yield ReadActors(fresh=self.busy)
 
     def _new(self, view: View, move: _Move) -> str:
@@ -107,10 +118,10 @@ class Returns:
         if old is None or not view.alive(move.old):
             self._move, self._landed = None, (move.new, view.now + movable.KEEP_SECONDS)
         elif move.deadline is not None:
-            if old.node.leaving and view.now >= move.deadline:
+            if old.node.leaving and view.reached(move.deadline):
                 yield from (StopRaylet(old), SetOrder(move.old, Order.RELEASE))
-            elif view.now >= move.deadline:  # Ray never took the drain
-                self._give_up(move, view.now + WASTED_SECONDS)
+            elif view.reached(move.deadline):  # Ray never took the drain
+                self._give_up(view, move, WASTED_SECONDS)
                 yield SetOrder(move.old, None)
             elif not old.node.leaving:
                 yield Drain(old, move.why, move.deadline)
@@ -120,19 +131,19 @@ class Returns:
             reclaimed = (
                 lost is not None and lost.offering is not None and view.spot.strikes(lost.offering) > 0
             )
-            self._give_up(move, view.now + (STOCKOUT_SECONDS if reclaimed else WASTED_SECONDS))
+            self._give_up(view, move, STOCKOUT_SECONDS if reclaimed else WASTED_SECONDS)
         elif new and _proven(view, view.nodes[move.new]):
             actors = view.actors_on(old)
             if movable.obstacle(old, actors) or place_on([new.node], movable.as_bundles(old, actors)) is None:
-                self._give_up(move, view.now + WASTED_SECONDS)
+                self._give_up(view, move, WASTED_SECONDS)
                 return
             move.deadline = view.now + movable.drain_seconds(actors)
             yield from (SetOrder(move.old, Order.DRAIN), Drain(old, move.why, move.deadline))
             pool = new.node.labels.get(labels.POOL)
             yield Note("move", f"Draining {move.old}, {move.why}: {move.new} in pool {pool} takes its work.")
 
-    def _give_up(self, move: _Move, until: float) -> None:
-        self._move, self._not_before[move.old] = None, until
+    def _give_up(self, view: View, move: _Move, seconds: float) -> None:
+        self._move, self._not_before[move.old] = None, view.now + seconds
 
 
 def _targets(
@@ -149,6 +160,17 @@ def _targets(
     crowded = exposure.excess(own, more=0)
     emptier = [o for o in alike if crowded and o.market == "spot" and not exposure.excess(o)]
     return emptier, "since its zone holds more than the spares cover"
+
+
+def _cooling(view: View) -> set[str]:
+    """The keys of the spot offerings whose places are being avoided."""
+    places = {place for place, (_, end) in view.spot.cool_downs().items() if not view.reached(end)}
+    return {o.key for o in view.cluster.offerings if places and o.market == "spot" and place_of(o) in places}
+
+
+def _has_room(view: View, offering: Offering) -> bool:
+    stock = view.snapshot.stock.get(offering.key)
+    return stock is None or stock.at_most > 0
 
 
 def _pays(own: Offering, other: Offering) -> bool:
@@ -191,4 +213,4 @@ def _proven(view: View, new: NodeRecord) -> bool:
 
 def _has_lasted(view: View, offering: Offering, seconds: float) -> bool:
     there = (n for n in view.nodes.values() if n.offering == offering and n.phase is Phase.RUNNING)
-    return any(view.now - node.since >= seconds for node in there)
+    return any(view.reached(node.since + seconds) for node in there)

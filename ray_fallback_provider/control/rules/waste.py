@@ -32,11 +32,14 @@ class Waste:
     def __init__(self) -> None:
         self._found: dict[str, Saving] = {}
         self._looked_at = float("-inf")
+        self._has_choice = False
 
     def savings(self, view: View) -> dict[str, Saving]:
         """By node id."""
         return {
-            id: x for id, x in self._found.items() if view.now - x.since >= LASTING_SECONDS and view.alive(id)
+            id: x
+            for id, x in self._found.items()
+            if view.alive(id) and view.reached(x.since + LASTING_SECONDS)
         }
 
     def check(self, view: View) -> Actions:
@@ -44,9 +47,12 @@ class Waste:
         if view.now - self._looked_at >= LOOK_SECONDS:
             self._looked_at, before = view.now, self._found
             self._found = self._look(view)
+            self._has_choice = _has_choice(view)
             yield from (Resolved(("waste", id)) for id in before.keys() - self._found.keys())
             for id, saving in () if consolidate else self.savings(view).items():
                 yield Note("move", sentence(view.nodes[id], saving, consolidate), ("waste", id))
+        if self._has_choice:
+            view.alarms.polls.add(self._looked_at + LOOK_SECONDS)
         if self._found and consolidate:
             yield ReadActors()
 
@@ -86,6 +92,12 @@ def sentence(node: NodeRecord, saving: Saving, consolidate: bool) -> str:
         f"{node.id} ({node.node_type}) costs ${node.price:.2f} an hour, and its work would fit on "
         f"{saving.offerings[0].node_type}, which saves ${saving.usd_per_hour:.2f} an hour; {remedy}."
     )
+
+
+def _has_choice(view: View) -> bool:
+    """Whether any market has an offering that costs far more than another."""
+    dearest = {o.market: o.price or 0 for o in sorted(view.cluster.offerings, key=lambda o: o.price or 0)}
+    return any(_cheaper(view, market, price, 0) for market, price in dearest.items())
 
 
 def _cheaper(view: View, market: str, price: float, gpus: float) -> tuple[Offering, ...]:

@@ -4,23 +4,22 @@ import math
 from collections.abc import Iterable, Iterator
 
 from ray_fallback_provider.backends.errors import STOCKOUT_SECONDS
-from ray_fallback_provider.config import tags
 from ray_fallback_provider.config.cluster import Cluster
 from ray_fallback_provider.control.history.recorder import WARN_AT
 from ray_fallback_provider.control.report import Report
-from ray_fallback_provider.control.rules.waste import LASTING_SECONDS, LOOK_SECONDS
+from ray_fallback_provider.control.rules.joining import RAY_INSTALL_SECONDS
+from ray_fallback_provider.simulation.scenario import Capacity, Fault, Match
 from ray_fallback_provider.simulation.simulation import ROUND_SECONDS, Simulation
 
 SETTLING_SECONDS = 3 * ROUND_SECONDS  # Ray takes a few rounds to act on a change
 TIMER_SECONDS = 2 * ROUND_SECONDS  # a timer that leads to anything shows it within two rounds
 NOTICE_SECONDS = 600.0  # no notice comes earlier than this before a machine's end
-WATCHFUL_SECONDS = 60.0  # the longest gap while the provider may have a timer that it does not report
-BOOTING_SECONDS = 30.0  # the longest gap while a node may pass its join deadline
-STEADY_SECONDS = 900.0  # with no change in the machines or the work
-# After a change in the scenario alone, this is long enough for a refused offering to be asked again.
-RETRIED_SECONDS = STOCKOUT_SECONDS + 2 * WATCHFUL_SECONDS
-RETURNING_SECONDS = 600.0  # the longest gap once steady, while a node may yet be moved
+WATCHFUL_SECONDS = 60.0  # the longest gap while the provider may have a timer that sets no alarm
+GANG_SECONDS = 30.0  # the same, while the nodes of a gang boot
 LONGEST_SECONDS = 2400.0  # the provider takes a much longer gap for a head that was paused
+EXACT_SECONDS = 3600.0  # for this long, even a retry that is sure to be refused is played
+# The provider meets these without launching anything.
+_FAULTS_OF_LISTINGS = ("list_error", "outage", "expired_credentials", "zone_outage")
 
 
 def idle_timeout(sim: Simulation, node_type: str) -> float:
@@ -43,68 +42,100 @@ def _budget_news(report: Report, now: float) -> float:
     )
 
 
+def world(sim: Simulation) -> object:
+    """What the provider and Ray could see of the machines and the work. It is for comparing."""
+    return (
+        len(sim.ray.open_jobs),
+        [(m.id, m.state, m.ends_at, m.maintenance_at, m.unhealthy_since) for m in sim.machines()],
+        [(node.id, node.draining, list(node.pieces)) for node in sim.ray.nodes],
+        sim.ledger.times_used,
+    )
+
+
 class Pace:
-    """Says when a rehearsal's next round is needed."""
+    """Says when a rehearsal's next round is needed.
+
+    A round that has changed nothing would be followed by more of the same, until the world changes or a timer
+    runs out. While no work waits, the timers are the alarms that the provider's rules set. While some does,
+    there are others too, and so a round is played each minute.
+    """
 
     def __init__(self, sim: Simulation, cluster: Cluster, planned: Iterable[float]) -> None:
         """`planned` holds the moments at which work arrives, by the simulation's clock."""
         self._sim, self._cluster = sim, cluster
         self._moments = set(planned)
-        self._turns: object = None
-        self._state: object = None
-        self._calls: object = None
-        self._settled_at = sim.clock.now()
-        self._steady_at = self._settled_at + STEADY_SECONDS
+        self._world: object = None
+        self._books: object = None
+        self._retries: set[float] = set()  # for waiting work
+        self._changed_at = sim.clock.now()
+        self._relief = -math.inf  # the scenario's next, in seconds since it began
+        self._news: dict[float, float] = {}  # by the moment of each poll: when it could first find any
 
     def expect(self, moment: float) -> None:
         self._moments.add(moment)
 
-    def quiet_seconds(self, report: Report) -> float:
-        """How long no round is needed, given the report of the one that has just been played."""
-        sim, now = self._sim, self._sim.clock.now()
-        turns = [entry.turn_at(sim.elapsed) for entry in sim.ledger.scenario.entries]
-        state = (
-            len(sim.ray.open_jobs),
-            [machine.id for machine in sim.machines()],
-            [(node.id, list(node.pieces)) for node in sim.ray.nodes],
-        )
-        # While only a return is tried, and refused again and again, no retry needs to be on time.
-        calls = len(sim.launch_calls), report.events[-1:]
-        if turns != self._turns:
-            self._steady_at = max(self._steady_at, now + RETRIED_SECONDS)
-        if state != self._state:
-            self._steady_at = now + STEADY_SECONDS
-            self._moments |= {now + LOOK_SECONDS, now + LOOK_SECONDS + LASTING_SECONDS}
-        is_steady = now > self._steady_at and not self._waits(report)
-        if (turns, state) != (self._turns, self._state) or (calls != self._calls and not is_steady):
-            self._turns, self._state, self._calls = turns, state, calls
-            # What was refused in the last round may be asked for again then, whatever its shortage says.
-            self._moments |= {now - ROUND_SECONDS + STOCKOUT_SECONDS, now + STOCKOUT_SECONDS}
-            self._settled_at = now + SETTLING_SECONDS
-        if now < self._settled_at or self._in_motion(report, is_steady):
+    def quiet_seconds(self, before: object, report: Report) -> float:
+        """How long no round is needed, given the `world` before the last one, and its report."""
+        sim, now, waits = self._sim, self._sim.clock.now(), self._waits(report)
+        alarms, seen = sim.alarms(), world(sim)
+        books = len(sim.launch_calls), report.events[-1:]
+        retries = [at for shortage in report.shortages if (at := shortage.next_try)]
+        if seen != self._world:
+            self._news = dict.fromkeys(alarms.polls, now)
+        elif alarms.polls != self._news.keys():
+            news = self._next_news((at for at in alarms.deadlines if at >= now), retries)
+            self._news = {at: self._news.get(at, news) for at in alarms.polls}
+        if (seen, books) != (self._world, self._books):
+            self._world, self._books, self._changed_at = seen, books, now
+            # What was refused may be asked for again then, whatever its shortage says.
+            self._retries |= {now - ROUND_SECONDS + STOCKOUT_SECONDS, now + STOCKOUT_SECONDS}
+        settling = (waits or not sim.is_ours) and now < self._changed_at + SETTLING_SECONDS
+        if seen != before or settling or self._in_motion(report):
             return 0
-        budget_news = _budget_news(report, now)
-        if not is_steady:
-            self._moments.update(filter(None, (shortage.next_try for shortage in report.shortages)))
-        self._moments = {m for m in (*self._moments, *self._foreseen()) if m + TIMER_SECONDS > now}
-        return min(min((*self._moments, budget_news)) - now, self._longest(report, is_steady) - ROUND_SECONDS)
+        self._retries = {at for at in (*self._retries, *retries) if waits and at + TIMER_SECONDS > now}
+        self._moments = {at for at in self._moments if at + TIMER_SECONDS > now}
+        soonest = min(
+            *self._moments,
+            *self._retries,
+            *(at for at in self._foreseen(waits) if at + TIMER_SECONDS > now),
+            *alarms.deadlines,
+            *(_put_off(at, news) for at, news in self._news.items()),
+            _budget_news(report, now),
+            now + self._longest(waits) - ROUND_SECONDS,
+        )
+        return soonest - now
+
+    def until_the_world_moves(self) -> float:
+        """Seconds until a machine may next change with no round, by the scenario or a job."""
+        sim = self._sim
+        return min(sim.ledger.next_change - sim.elapsed, sim.clock.next_turn)
+
+    def _next_news(self, deadlines: Iterable[float], retries: Iterable[float]) -> float:
+        """When a place that had no room in the last round may have some, if the world stays as it is."""
+        sim, played = self._sim, self._sim.elapsed - ROUND_SECONDS
+        if self._relief <= played:
+            self._relief = min((_relief(e, played) for e in sim.ledger.scenario.entries), default=math.inf)
+        # The shortage of a stockout is over by the next try, which would only renew it.
+        usual = sim.clock.now() + STOCKOUT_SECONDS if sim.elapsed > EXACT_SECONDS else 0
+        return min([sim.ledger.started_at + self._relief, *deadlines, *(at for at in retries if at > usual)])
 
     def _waits(self, report: Report) -> bool:
-        return any(job.pending for job in self._sim.ray.open_jobs) or any(
-            row.cause != "launching" for row in report.waiting
-        )
+        """Whether work waits for anything but a call's answer or a boot."""
+        causes = {row.cause for row in report.waiting}
+        unexplained = not causes and any(job.pending for job in self._sim.ray.open_jobs)
+        return unexplained or not causes <= {"launching", "booting"}
 
-    def _in_motion(self, report: Report, is_steady: bool) -> bool:
-        soon = self._sim.clock.now() + NOTICE_SECONDS
-        sim = self._sim
+    def _in_motion(self, report: Report) -> bool:
+        sim, soon = self._sim, self._sim.clock.now() + NOTICE_SECONDS
         if not sim.is_ours:
             return len(sim.machines()) > len(sim.ray.nodes) or any(job.pending for job in sim.ray.open_jobs)
-        still = ("running", "queued", "launching") if is_steady else ("running", "queued")
-        delays = -math.inf if is_steady else chosen_delays(self._cluster) + SETTLING_SECONDS
+        delays = chosen_delays(self._cluster) + SETTLING_SECONDS
         # The rehearsal itself notices the end of a boot.
-        booting = {id for id, status in sim.tracked().items() if status == "RAY_INSTALLING"}
+        tracked = sim.tracked()
+        booting = {id for id, status in tracked.items() if status == "RAY_INSTALLING"}
         return (
-            any(node.state not in still and node.id not in booting for node in report.nodes)
+            any(node.state not in ("running", "queued") and node.id not in booting for node in report.nodes)
+            or any(status not in ("RAY_INSTALLING", "RAY_RUNNING") for status in tracked.values())
             or any(row.seconds <= delays and row.cause != "booting" for row in report.waiting)
             or any(end <= soon for end in self._ends())
         )
@@ -113,31 +144,40 @@ class Pace:
         """When the clouds will take or stop machines."""
         return (at for m in self._sim.machines() for at in (m.ends_at, m.maintenance_at) if at is not None)
 
-    def _foreseen(self) -> Iterator[float]:
-        sim, minutes = self._sim, self._cluster.provider.return_after_minutes
-        yield from (
-            sim.ledger.started_at + e.next_change(sim.elapsed - 1e-6) for e in sim.ledger.scenario.entries
-        )
+    def _foreseen(self, waits: bool) -> Iterator[float]:
+        """The timers of the scenario, the work and Ray."""
+        sim = self._sim
+        for entry in sim.ledger.scenario.entries:
+            if waits or (isinstance(entry, Fault) and entry.kind in _FAULTS_OF_LISTINGS):
+                yield sim.ledger.started_at + entry.next_change(sim.elapsed - TIMER_SECONDS)
         yield from (end - NOTICE_SECONDS for end in self._ends())
+        for machine in sim.machines():
+            if not sim.ray.node_on(machine.id):
+                yield machine.started_at + RAY_INSTALL_SECONDS + SETTLING_SECONDS
         for node in sim.ray.nodes:
-            if not node.pieces:
+            if not node.pieces and not node.is_head:
                 yield node.idle_since + idle_timeout(sim, node.node_type)
-            if minutes is not None:
-                yield node.joined_at + minutes * 60
             for piece in node.pieces:
-                yield (piece.placed_at or 0) + (piece.job.seconds or 0)
+                if piece.job.seconds is not None:
+                    yield (piece.placed_at or 0) + piece.job.seconds
 
-    def _longest(self, report: Report, is_steady: bool) -> float:
-        sim, cluster = self._sim, self._cluster
-        may_return = cluster.provider.return_after_minutes is not None and any(
-            machine.tags[tags.POOL] != cluster.pools[0].name for machine in sim.workers()
-        )
-        shrinking = report.savings and cluster.provider.consolidate
-        warned = any(m.unhealthy_since or m.maintenance_at for m in sim.machines())
-        if any(node.state == "booting" for node in report.nodes):
-            return BOOTING_SECONDS
-        if self._waits(report) or warned:
-            return WATCHFUL_SECONDS
-        if may_return or shrinking:
-            return RETURNING_SECONDS if is_steady else WATCHFUL_SECONDS
-        return LONGEST_SECONDS
+    def _longest(self, waits: bool) -> float:
+        sim = self._sim
+        if len(sim.machines()) > len(sim.ray.nodes) and any(
+            j.is_gang and j.pending for j in sim.ray.open_jobs
+        ):
+            return GANG_SECONDS
+        warned = any(machine.unhealthy_since or machine.maintenance_at for machine in sim.machines())
+        return WATCHFUL_SECONDS if waits or warned else LONGEST_SECONDS
+
+
+def _put_off(poll: float, news: float) -> float:
+    """A poll waits for the news. It keeps the beat of a retry, or it would find room sooner than in life."""
+    return max(poll, news + (poll - news) % STOCKOUT_SECONDS) if news < math.inf else news
+
+
+def _relief(entry: Match, elapsed: float) -> float:
+    """When this entry next makes room: as it ends, or as it begins if it has room of its own."""
+    change = entry.next_change(elapsed)
+    has_room = isinstance(entry, Capacity) and entry.count
+    return change if has_room or entry.turn_at(elapsed) is not None else change + entry.length

@@ -18,6 +18,7 @@ from ray_fallback_provider.simulation.rehearsal.pace import (
     Pace,
     chosen_delays,
     idle_timeout,
+    world,
 )
 from ray_fallback_provider.simulation.rehearsal.work import Played
 from ray_fallback_provider.simulation.scenario import Scenario, Workload
@@ -50,6 +51,10 @@ def _arrivals(workload: Iterable[Workload]) -> Iterator[Workload]:
             yield work.model_copy(
                 update={"after_seconds": work.after_seconds + turn * (work.every_seconds or 0)}
             )
+
+
+def _rounds(seconds: float) -> int:
+    return math.ceil(max(0, seconds) / ROUND_SECONDS)
 
 
 class _Rehearsal:
@@ -87,9 +92,10 @@ class _Rehearsal:
                 if (ends_at := played.serves_until) is not None:
                     self._pace.expect(ends_at)
                     played.end_if_due(sim)
+            before = world(sim)
             self._play(sim.round)
             self._report = sim.report() if sim.is_ours else self._report
-            quiet = self._pace.quiet_seconds(self._report) if skip else 0
+            quiet = self._pace.quiet_seconds(before, self._report) if skip else 0
             self._skip(min(quiet, limit - sim.elapsed))
         for played in self._played:
             played.sum_up(self._start, self._report.waiting)
@@ -112,11 +118,12 @@ class _Rehearsal:
             self._events.append(EventRow(at=self._sim.elapsed, kind=event.kind, message=event.text))
 
     def _skip(self, seconds: float) -> None:
-        """Let this long pass with no round, or less if a machine or a raylet comes or goes."""
-        sim, rounds = self._sim, math.ceil(max(0, seconds) / ROUND_SECONDS)
-        before = sim.machines(), sim.ray.nodes
-        while rounds and before == (sim.machines(), sim.ray.nodes):
-            step = 1 if sim.clock.has_jobs else rounds
+        """Let this long pass with no round, or less if the world changes or a job has its turn."""
+        sim, rounds = self._sim, _rounds(seconds)
+        before, job_ran = world(sim), False
+        while rounds and not job_ran and before == world(sim):
+            step = max(1, _rounds(min(rounds * ROUND_SECONDS, self._pace.until_the_world_moves())))
+            job_ran = sim.clock.next_turn <= step * ROUND_SECONDS
             self._play(partial(sim.wait, step * ROUND_SECONDS))
             rounds -= step
 
