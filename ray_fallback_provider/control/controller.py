@@ -306,6 +306,7 @@ class Controller:
         riding = (key for key, ids in self.plan.hosts.items() if not ids <= self._seen.raylets.keys())
         searching = {*asking, *self._pending.expected_back(), *on_their_way, *riding}
         availability.searches.keep_only(self.plan, searching)
+        self.alarms.deadlines.update(availability.searches.ends())
         self._launch(self.plan.launches)
 
     def _launch(self, planned: Sequence[Launch]) -> None:

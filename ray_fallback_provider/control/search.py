@@ -155,6 +155,10 @@ class Searches:
             if (search.ends_at <= now and key not in self._probing) or not (key in active or held_briefly):
                 del self._searches[key]
 
+    def ends(self) -> list[float]:
+        """When each search will be over, even if its demand still needs nodes."""
+        return [search.ends_at for search in self._searches.values()]
+
     def exhausted(self, key: DemandId) -> bool:
         """Whether this demand is only asking again, after every offering has refused it."""
         return key in self._searches and self._searches[key].exhausted

@@ -100,19 +100,25 @@ class SpotRecord:
                 ends[name] = place.strikes, place.lost_at + seconds
         return ends
 
-    def avoided(self, offerings: Iterable[Offering], can_return: bool) -> list[set[str]]:
+    def cooling(self, offerings: Iterable[Offering]) -> dict[str, float]:
+        """By the key of each of these whose place is being avoided: until when."""
+        ends = self.cool_downs()
+        spot = (o for o in offerings if o.market == "spot") if ends else ()
+        return {o.key: end[1] for o in spot if (end := ends.get(place_of(o)))}
+
+    def avoided(self, offerings: Collection[Offering], can_return: bool) -> list[set[str]]:
         """Offering keys: those to avoid for work that has just lost its node, and those to avoid for all.
 
         Zones tend to run out together. So if the work `can_return` to spot later, it also avoids each place
         that has taken nodes back lately.
         """
-        now, cooling = self._clock.now(), self.cool_downs()
+        now = self._clock.now()
         orphans = [orphan for orphan in self._orphans if now - orphan.at < HEIR_SECONDS]
         tired = {orphan.gpus for orphan in orphans if orphan.losses >= LOSSES_BEFORE_ON_DEMAND}
         hurt = {orphan.gpus for orphan in orphans if can_return}
-        spot = [o for o in offerings if o.market == "spot"] if tired or hurt or cooling else []
+        spot = [o for o in offerings if o.market == "spot"] if tired or hurt else []
         shaky = {o.key for o in spot if bool(o.gpus) in hurt and self.strikes(o, within=STEADY_SECONDS)}
         return [
             shaky | {o.key for o in spot if bool(o.gpus) in tired},
-            {o.key for o in spot if place_of(o) in cooling},
+            set(self.cooling(offerings)),
         ]

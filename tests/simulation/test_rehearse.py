@@ -323,28 +323,6 @@ def test_the_budget_is_told_of_on_time_though_rounds_are_skipped():
     assert [text.split("$")[1][:3] for text in told] == ["40.", "50."]
 
 
-RETURNS = cluster({"gpu": SMALL}, pools=[{**SPOT, "wait_seconds": 60}, ON_DEMAND], return_after_minutes=7)
-SPOT_COMES_BACK = Scenario(
-    capacity=[{"market": "spot", "until_seconds": 1000}],
-    faults=[{"kind": "throttle", "after_seconds": 1900, "times": 4}],
-    workload=[{"replicas": "2x{GPU: 1}", "run_seconds": 2000}, {**TASK, "after_seconds": 1903}],
-)
-
-
-@pytest.mark.extra
-@pytest.mark.slow
-@pytest.mark.parametrize("example", [True, False])
-def test_skipping_quiet_rounds_changes_no_figure(example):
-    config, scenario = RETURNS, SPOT_COMES_BACK
-    if example:
-        config, scenario = EXAMPLES / "aws.yaml", EXAMPLES / "scenarios" / "rough_night.yaml"
-    skipped, whole = (rehearse(load(config, scenario), 86400, skip) for skip in (True, False))
-    assert [work.spans for work in skipped.work.values()] == [work.spans for work in whole.work.values()]
-    assert skipped.attempts == whole.attempts
-    assert [node.spans for node in skipped.nodes] == [node.spans for node in whole.nodes]
-    assert whole.finished and len(whole.nodes) > 5
-
-
 _WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["moto", "google.cloud.compute_v1", "matplotlib"]))

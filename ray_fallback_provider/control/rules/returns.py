@@ -15,7 +15,7 @@ from ray_fallback_provider.control.events import Note
 from ray_fallback_provider.control.nodes import NodeRecord, Order, Phase
 from ray_fallback_provider.control.rules import movable
 from ray_fallback_provider.control.rules.waste import Saving
-from ray_fallback_provider.control.spot import TRIAL_SECONDS, place_of
+from ray_fallback_provider.control.spot import TRIAL_SECONDS
 from ray_fallback_provider.control.spreading import Exposure
 from ray_fallback_provider.planning.demand import DemandId, DemandKind, Replacement, Requirement
 from ray_fallback_provider.planning.fit import place_on
@@ -91,21 +91,28 @@ class Returns:
             )
             if (at := view.now if node.id in savings else returns_at) is not None:
                 due.append((max(at, self._not_before.get(node.id, 0)), node.id, own))
-        cooling = _cooling(view) if due else ()
         for at, id, own in sorted(due, key=lambda each: each[:2]):
             if self._move or not (may_begin and calm):
                 break
             has_come = view.poll_due if at == self._not_before.get(id) else view.reached
             if has_come(at) and view.actors is not None:
-                targets, why = _targets(view, own, savings.get(id), exposure)
-                worth_asking = any(_has_room(view, o) for o in targets if o.key not in cooling)
-                self._move = _begin(view, view.nodes[id], targets, why) if worth_asking else None
-                self._not_before[id] = view.now + (AGAIN_SECONDS if worth_asking else STOCKOUT_SECONDS)
-                view.alarms.polls.add(self._not_before[id])
+                self._look(view, view.nodes[id], *_targets(view, own, savings.get(id), exposure))
+        if due:
+            view.alarms.deadlines.update(end for _, end in view.spot.cool_downs().values())
         if self._move and not self._move.new:
             view.alarms.deadlines.add(view.now)  # the next plan buys its node
         if self._move or due:
             yield ReadActors(fresh=self.busy)
+
+    def _look(self, view: View, node: NodeRecord, targets: Collection[Offering], why: str) -> None:
+        """Begin to move this node's work if a target may have room, and say when to look at it again."""
+        cooling = view.spot.cooling(targets)
+        if any(o.key not in cooling and _has_room(view, o) for o in targets):
+            self._move, again = _begin(view, node, targets, why), view.now + AGAIN_SECONDS
+        else:
+            again = min([view.now + STOCKOUT_SECONDS, *cooling.values()])
+        self._not_before[node.id] = again
+        view.alarms.polls.add(again)
 
     def _new(self, view: View, move: _Move) -> str:
         key = move.replacement.key
@@ -160,12 +167,6 @@ def _targets(
     crowded = exposure.excess(own, more=0)
     emptier = [o for o in alike if crowded and o.market == "spot" and not exposure.excess(o)]
     return emptier, "since its zone holds more than the spares cover"
-
-
-def _cooling(view: View) -> set[str]:
-    """The keys of the spot offerings whose places are being avoided."""
-    places = {place for place, (_, end) in view.spot.cool_downs().items() if not view.reached(end)}
-    return {o.key for o in view.cluster.offerings if places and o.market == "spot" and place_of(o) in places}
 
 
 def _has_room(view: View, offering: Offering) -> bool:

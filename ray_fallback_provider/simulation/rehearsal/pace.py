@@ -74,23 +74,23 @@ class Pace:
     def expect(self, moment: float) -> None:
         self._moments.add(moment)
 
-    def quiet_seconds(self, before: object, report: Report) -> float:
-        """How long no round is needed, given the `world` before the last one, and its report."""
+    def quiet_seconds(self, report: Report) -> float:
+        """How long no round is needed, given the report of the one that has just been played."""
         sim, now, waits = self._sim, self._sim.clock.now(), self._waits(report)
         alarms, seen = sim.alarms(), world(sim)
         books = len(sim.launch_calls), report.events[-1:]
         retries = [at for shortage in report.shortages if (at := shortage.next_try)]
-        if seen != self._world:
-            self._news = dict.fromkeys(alarms.polls, now)
-        elif alarms.polls != self._news.keys():
-            news = self._next_news((at for at in alarms.deadlines if at >= now), retries)
-            self._news = {at: self._news.get(at, news) for at in alarms.polls}
+        has_changed = seen != self._world
+        # A poll is not named in every round: none is while a node is being replaced.
+        news = now if has_changed else self._next_news((at for at in alarms.deadlines if at >= now), retries)
+        polls = {*alarms.polls, *(at for at in self._news if at >= now)}
+        self._news = {at: min(news, self._news.get(at, news)) for at in polls}
         if (seen, books) != (self._world, self._books):
             self._world, self._books, self._changed_at = seen, books, now
             # What was refused may be asked for again then, whatever its shortage says.
             self._retries |= {now - ROUND_SECONDS + STOCKOUT_SECONDS, now + STOCKOUT_SECONDS}
         settling = (waits or not sim.is_ours) and now < self._changed_at + SETTLING_SECONDS
-        if seen != before or settling or self._in_motion(report):
+        if has_changed or settling or self._in_motion(report):
             return 0
         self._retries = {at for at in (*self._retries, *retries) if waits and at + TIMER_SECONDS > now}
         self._moments = {at for at in self._moments if at + TIMER_SECONDS > now}
@@ -99,7 +99,7 @@ class Pace:
             *self._retries,
             *(at for at in self._foreseen(waits) if at + TIMER_SECONDS > now),
             *alarms.deadlines,
-            *(_put_off(at, news) for at, news in self._news.items()),
+            *(_put_off(at, self._news[at]) for at in alarms.polls),
             _budget_news(report, now),
             now + self._longest(waits) - ROUND_SECONDS,
         )
@@ -110,11 +110,13 @@ class Pace:
         sim = self._sim
         return min(sim.ledger.next_change - sim.elapsed, sim.clock.next_turn)
 
-    def _next_news(self, deadlines: Iterable[float], retries: Iterable[float]) -> float:
+    def _next_news(self, deadlines: Iterable[float], retries: list[float]) -> float:
         """When a place that had no room in the last round may have some, if the world stays as it is."""
-        sim, played = self._sim, self._sim.elapsed - ROUND_SECONDS
-        if self._relief <= played:
-            self._relief = min((_relief(e, played) for e in sim.ledger.scenario.entries), default=math.inf)
+        sim = self._sim
+        # Room that has come since a refusal is still to be found.
+        refused_at = min([sim.clock.now() - ROUND_SECONDS, *(at - STOCKOUT_SECONDS for at in retries)])
+        if self._relief <= (since := refused_at - sim.ledger.started_at):
+            self._relief = min((_relief(e, since) for e in sim.ledger.scenario.entries), default=math.inf)
         # The shortage of a stockout is over by the next try, which would only renew it.
         usual = sim.clock.now() + STOCKOUT_SECONDS if sim.elapsed > EXACT_SECONDS else 0
         return min([sim.ledger.started_at + self._relief, *deadlines, *(at for at in retries if at > usual)])
@@ -126,7 +128,7 @@ class Pace:
         return unexplained or not causes <= {"launching", "booting"}
 
     def _in_motion(self, report: Report) -> bool:
-        sim, soon = self._sim, self._sim.clock.now() + NOTICE_SECONDS
+        sim, now = self._sim, self._sim.clock.now()
         if not sim.is_ours:
             return len(sim.machines()) > len(sim.ray.nodes) or any(job.pending for job in sim.ray.open_jobs)
         delays = chosen_delays(self._cluster) + SETTLING_SECONDS
@@ -136,8 +138,9 @@ class Pace:
         return (
             any(node.state not in ("running", "queued") and node.id not in booting for node in report.nodes)
             or any(status not in ("RAY_INSTALLING", "RAY_RUNNING") for status in tracked.values())
+            or any(node.joined_at > now - TIMER_SECONDS for node in sim.ray.nodes)
             or any(row.seconds <= delays and row.cause != "booting" for row in report.waiting)
-            or any(end <= soon for end in self._ends())
+            or any(end <= now + NOTICE_SECONDS for end in self._ends())
         )
 
     def _ends(self) -> Iterator[float]:

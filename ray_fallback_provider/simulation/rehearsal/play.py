@@ -92,10 +92,9 @@ class _Rehearsal:
                 if (ends_at := played.serves_until) is not None:
                     self._pace.expect(ends_at)
                     played.end_if_due(sim)
-            before = world(sim)
             self._play(sim.round)
             self._report = sim.report() if sim.is_ours else self._report
-            quiet = self._pace.quiet_seconds(before, self._report) if skip else 0
+            quiet = self._pace.quiet_seconds(self._report) if skip else 0
             self._skip(min(quiet, limit - sim.elapsed))
         for played in self._played:
             played.sum_up(self._start, self._report.waiting)
