@@ -55,6 +55,7 @@ def sidecar(count):
 def main(count):
     from ray_fallback_provider.backends.base import LaunchRequest
     from ray_fallback_provider.backends.kubernetes.compute import KubernetesBackend
+    from ray_fallback_provider.backends.kubernetes.settings import Kubernetes
     from ray_fallback_provider.clock import Clock
     from ray_fallback_provider.config.cluster import Cluster
     from ray_fallback_provider.control.offerings import launch_tags
@@ -62,7 +63,6 @@ def main(count):
     from ray_fallback_provider.sandbox.kubernetes.control_plane import NODES
     from ray_fallback_provider.sandbox.kubernetes.standin import KubernetesStandIn
     from ray_fallback_provider.simulation.ledger import Ledger
-    from ray_fallback_provider.simulation.scenario import Kubernetes
 
     manifest, ledger = next(yaml.safe_load_all(EXAMPLE.read_text())), Ledger()
     (group,) = manifest["spec"]["workerGroupSpecs"]

@@ -16,7 +16,6 @@ PACKAGE = Path(ray_fallback_provider.__file__).parent
 KNOW_THE_CLOUDS = ("backends", "sandbox")
 MAY_NAME = {
     "ray_bridge/stock_aws.py": {"aws"},  # Ray's private AWS modules, which only ray_bridge may import
-    "simulation/scenario.py": {"slurm", "kubernetes"},  # sections of scenario files
 }
 
 

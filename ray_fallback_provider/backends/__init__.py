@@ -1,4 +1,4 @@
-"""One folder for each cloud. Its `settings` holds its keys of a cluster file, and its `cloud` describes it.
+"""One folder for each cloud. Its `settings` holds its keys of users' files, and its `cloud` describes it.
 
 Neither imports the cloud's SDK, which is loaded once a pool is used. This module imports nothing else of the
 package when it loads, because the models of a cluster file are made from it.

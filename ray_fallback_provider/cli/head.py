@@ -11,7 +11,7 @@ import click
 
 from ray_fallback_provider.cli import output, status_sources
 from ray_fallback_provider.cli.status_sources import NoReport
-from ray_fallback_provider.simulation.times import seconds_in
+from ray_fallback_provider.config.times import seconds_in
 
 Json = dict[str, Any]
 

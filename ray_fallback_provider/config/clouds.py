@@ -10,6 +10,6 @@ CLOUDS = tuple(FOLDERS)
 
 
 def key_models(name: str) -> dict[str, Any]:
-    """By cloud, its model of that name: `PoolKeys` or `ProviderKeys`. A cloud with no such keys has none."""
+    """By cloud, its model of that name: `PoolKeys`, `ProviderKeys` or `ScenarioKeys`, if it has one."""
     settings = {cloud: part_of(cloud, "settings") for cloud in CLOUDS}
     return {cloud: getattr(module, name) for cloud, module in settings.items() if hasattr(module, name)}

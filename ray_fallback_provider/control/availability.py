@@ -10,7 +10,6 @@ from ray_fallback_provider.config.cluster import Cluster
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.config.pools import Site
 from ray_fallback_provider.control import events
-from ray_fallback_provider.control.demand.pending import spares_of
 from ray_fallback_provider.control.failed_joins import FailedJoins
 from ray_fallback_provider.control.listing import Listing
 from ray_fallback_provider.control.memory import Memory
@@ -23,6 +22,7 @@ from ray_fallback_provider.control.spreading import spread
 from ray_fallback_provider.planning.demand import DemandKind
 from ray_fallback_provider.planning.plan import Launch, Plan
 from ray_fallback_provider.planning.snapshot import Snapshot, Stock
+from ray_fallback_provider.planning.spares import spares_of
 
 FAILURES_BEFORE_OUT = 2
 _OVER = (Phase.STOPPED, Phase.GONE)

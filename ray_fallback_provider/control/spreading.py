@@ -5,13 +5,13 @@ sells the same type, if that costs little more and the work has no wish for the 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ray_fallback_provider.config import labels
 from ray_fallback_provider.config.cluster import Cluster
 from ray_fallback_provider.config.offerings import Offering
-from ray_fallback_provider.planning.demand import Bundles
+from ray_fallback_provider.planning.demand import Tasks
 from ray_fallback_provider.planning.limits import Limits
 from ray_fallback_provider.planning.plan import Launch, Plan
 from ray_fallback_provider.planning.snapshot import Load, Node, Snapshot
@@ -22,9 +22,9 @@ PRICE_TOLERANCE = 1.5
 class Exposure:
     """How much of the spares' resource each spot zone holds outside gangs, and how much the spares cover."""
 
-    def __init__(self, spares: Bundles, nodes: Iterable[Node]) -> None:
-        self._resource = "GPU" if any(bundle.gpus for bundle, _ in spares) else "CPU"
-        self._cover = sum(dict(bundle.resources).get(self._resource, 0) * count for bundle, count in spares)
+    def __init__(self, spares: Sequence[Tasks], nodes: Iterable[Node]) -> None:
+        self._resource = "GPU" if any(spare.bundle.gpus for spare in spares) else "CPU"
+        self._cover = sum(dict(x.bundle.resources).get(self._resource, 0) * x.count for x in spares)
         self._held: dict[str, float] = defaultdict(float)
         for node in nodes if self._cover else ():
             if node.labels.get(labels.MARKET) == "spot" and not (node.leaving or node.groups or node.gangs):
@@ -40,7 +40,11 @@ class Exposure:
 
 
 def spread(
-    plan: Plan, cluster: Cluster, snapshot: Snapshot, spares: Bundles, strikes: Callable[[Offering], int]
+    plan: Plan,
+    cluster: Cluster,
+    snapshot: Snapshot,
+    spares: Sequence[Tasks],
+    strikes: Callable[[Offering], int],
 ) -> Plan:
     loose = [
         x for x in plan.launches if x.market == "spot" and not x.gangs and (spares or strikes(x.offering))

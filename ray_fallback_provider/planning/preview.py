@@ -12,11 +12,9 @@ from typing import NamedTuple
 
 from ray_fallback_provider.config.cluster import Cluster
 from ray_fallback_provider.config.offerings import Offering, make_offerings
-from ray_fallback_provider.planning.demand import Bundle, DemandId, DemandKind, Gang, Layout, Tasks
+from ray_fallback_provider.planning.demand import Bundle, Gang, Layout, Tasks
 from ray_fallback_provider.planning.items import Item, items_of
 from ray_fallback_provider.planning.notation import (
-    parse_bundles,
-    show_bundle,
     show_bundles,
     show_resources,
     show_selector,
@@ -27,6 +25,7 @@ from ray_fallback_provider.planning.planner import Planner
 from ray_fallback_provider.planning.ray_state import HEAD_RESOURCE
 from ray_fallback_provider.planning.snapshot import Node, Snapshot, Stock
 from ray_fallback_provider.planning.space import Axes, room_for
+from ray_fallback_provider.planning.spares import spares_of
 from ray_fallback_provider.planning.wording import describe
 
 Work = Gang | Tasks
@@ -78,11 +77,7 @@ class Preview:
 
     def with_spares(self, work: Sequence[Work]) -> Plan:
         """The plan for the work and the room that `provider.spares` keeps free."""
-        spares = [
-            Tasks(key=DemandId.of(DemandKind.SPARE, show_bundle(bundle)), bundle=bundle, count=count)
-            for bundle, count in parse_bundles(self._cluster.provider.spares or "")
-        ]
-        return self.plan([*work, *spares])
+        return self.plan([*work, *spares_of(self._cluster)])
 
     def fits_cpu_nodes(self, work: Work) -> bool:
         """Whether node types with no GPU could host all of it, whatever their stock."""

@@ -11,11 +11,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_fallback_provider.backends.slurm.settings import Slurm
 from ray_fallback_provider.config import tags
 from ray_fallback_provider.sandbox.guardian import FOLDER_VARIABLE
 from ray_fallback_provider.sandbox.machines import Machines
 from ray_fallback_provider.simulation.ledger import Ledger, Machine
-from ray_fallback_provider.simulation.scenario import Scenario, Slurm
+from ray_fallback_provider.simulation.scenario import Scenario
 
 _SOCKET = "control"  # in the sandbox's folder, which only its owner can enter
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, model_validator
 
 from ray_fallback_provider.backends.errors import Cause
+from ray_fallback_provider.config.times import Seconds
 from ray_fallback_provider.config.values import Amount, Count, Market, Model, PlaceName, Text, any_spelling
-from ray_fallback_provider.simulation.times import Seconds
 
 ALL_WORK = "*"
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from ray_fallback_provider.config.scenario_values import Partition
 from ray_fallback_provider.simulation.ledger import Ledger, Machine, Size, Where
-from ray_fallback_provider.simulation.scenario import Partition
 
 
 @dataclass(eq=False)

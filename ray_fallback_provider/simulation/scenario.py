@@ -1,7 +1,6 @@
 """A scenario file: what the local clouds have, and what goes wrong in them."""
 
 import math
-import re
 from collections.abc import Callable
 from functools import partial
 from os import PathLike
@@ -9,15 +8,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from ray_fallback_provider.backends import clouds
+from ray_fallback_provider.config.clouds import CLOUDS, key_models
 from ray_fallback_provider.config.loading import load_model
 from ray_fallback_provider.config.models import Model
+from ray_fallback_provider.config.scenario_values import (
+    LowerName,
+    Name,
+    Partition,
+    Positive,
+    RegionName,
+    ScenarioSection,
+    ZoneName,
+)
 from ray_fallback_provider.config.spelling import listed
-from ray_fallback_provider.config.values import Cloud, Count, Market, PlaceName, Text, any_spelling
+from ray_fallback_provider.config.times import Seconds
+from ray_fallback_provider.config.values import Cloud, Count, Market, Text, any_spelling
 from ray_fallback_provider.planning.demand import Bundles
 from ray_fallback_provider.planning.notation import NotationError, parse_bundles, parse_selector
 from ray_fallback_provider.simulation.expect import ALL_WORK, Expect
-from ray_fallback_provider.simulation.times import Seconds
 
 FaultKind = Literal[
     "throttle",  # a launch call is throttled
@@ -37,56 +45,22 @@ FaultKind = Literal[
     "failed_checks",  # a running instance fails its status checks for `seconds`; left out, its host is dead
 ]
 _Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
-_PartitionState = Literal["up", "down", "drain", "inactive"]
 
-_REGION = (
-    r"(?:(?:af|ap|ca|cn|eu|il|me|mx|sa|us)(?:-[a-z]+)+-\d+"
-    r"|(?:africa|asia|australia|europe|me|northamerica|southamerica|us)-[a-z]+\d+)"
-)
-PARTITIONS_KEY = ("slurm", "partitions")
 PLACE_KEYS = ("cloud", "region", "zone", "instance_type", "market")
-
-
-# An entry that can match nothing would pass for plenty of capacity, so each way to write one is refused.
-def _one_name(value: Any) -> Any:
-    if isinstance(value, list) or (isinstance(value, str) and re.search(r"[\s,*]", value.strip())):
-        raise ValueError("takes one name, with no pattern. Write an entry for each.")
-    return value
-
-
-def _not_a_region(zone: str) -> str:
-    if re.fullmatch(_REGION, zone):
-        raise ValueError(
-            f"`{zone}` is a region, not a zone. Write `region: {zone}`, or name one of its zones."
-        )
-    return zone
-
-
-def _not_a_zone(region: str) -> str:
-    if re.fullmatch(f"{_REGION}-?[a-z]", region):
-        raise ValueError(f"`{region}` is a zone, not a region. Write `zone: {region}`.")
-    return region
-
-
-_Name = Annotated[Text, BeforeValidator(_one_name)]
-_Lower = Annotated[PlaceName, BeforeValidator(_one_name)]
-_Zone = Annotated[_Lower, AfterValidator(_not_a_region)]
-_Region = Annotated[_Lower, AfterValidator(_not_a_zone)]
-_Positive = Annotated[Count, Field(ge=1)]
 
 
 class Match(Model):
     """Which instances an entry is about, and when. A key that is left out matches everything."""
 
     cloud: Cloud | None = None
-    region: _Region | None = None
-    zone: _Zone | None = None
-    instance_type: _Lower | None = None
+    region: RegionName | None = None
+    zone: ZoneName | None = None
+    instance_type: LowerName | None = None
     market: Market | None = None
     after_seconds: Seconds = 0
     until_seconds: Seconds | None = None
     every_seconds: Annotated[Seconds, Field(ge=10)] | None = None  # it holds again after so long
-    repeat: _Positive | None = None  # how often it holds in all; left out, for ever
+    repeat: Positive | None = None  # how often it holds in all; left out, for ever
 
     @model_validator(mode="after")
     def _can_match(self) -> "Match":
@@ -99,7 +73,7 @@ class Match(Model):
                 "would not end before it comes again. Give it an `until_seconds` that is less than "
                 "`every_seconds` after its start."
             )
-        if self.region not in (None, *clouds()) and self.zone and not self.zone.startswith(str(self.region)):
+        if self.region not in (None, *CLOUDS) and self.zone and not self.zone.startswith(str(self.region)):
             raise ValueError(f"zone `{self.zone}` is not in region `{self.region}`. Leave `region` out.")
         return self
 
@@ -136,13 +110,13 @@ class Capacity(Match):
     """Room for `count` live instances, shared by all that it matches. Past that, `error` or a stockout."""
 
     count: Count = 0
-    error: _Name | None = None
+    error: Name | None = None
 
 
 class Quota(Match):
     """A limit on the vCPUs or GPUs of the live instances that it matches, in each region and market."""
 
-    family: _Lower | None = None  # a word of the quota's name: g, p or standard on EC2, l4 or n2 on GCE
+    family: LowerName | None = None  # a word of the quota's name: g, p or standard on EC2, l4 or n2 on GCE
     vcpus: Count | None = None
     gpus: Count | None = None
     all_regions: bool = False  # one limit for every region and market together, like GPUS_ALL_REGIONS
@@ -162,7 +136,7 @@ class Fault(Match):
     """Something that goes wrong with the calls or instances that it matches."""
 
     kind: Annotated[FaultKind, any_spelling(FaultKind)]
-    times: _Positive | None = None  # left out: every time
+    times: Positive | None = None  # left out: every time
     seconds: Seconds | None = None
 
     @property
@@ -188,57 +162,18 @@ class Fault(Match):
 class Subnet(Model):
     """A subnet that the cluster file names, and its zone."""
 
-    id: _Name
-    zone: _Zone
+    id: Name
+    zone: ZoneName
 
 
 class Reservation(Model):
     """Reserved room for `count` instances of one type in one zone."""
 
-    id: _Name
-    zone: _Zone
-    instance_type: _Lower
+    id: Name
+    zone: ZoneName
+    instance_type: LowerName
     count: Count
     ends_after_seconds: Seconds | None = None  # makes it a Capacity Block
-
-
-class Partition(Model):
-    """A Slurm partition of `nodes` like hosts, each with `gpus` GPUs."""
-
-    nodes: _Positive = 1
-    gpus: Count = 0
-    cpus: _Positive | None = None
-    busy: bool = False
-    state: Annotated[_PartitionState, any_spelling(_PartitionState)] = "up"
-    max_minutes: _Positive | None = None
-
-
-class Slurm(Model):
-    """The partitions of a scenario's private Slurm, by name."""
-
-    partitions: dict[str, Partition]
-
-    @field_validator("partitions")
-    @classmethod
-    def _usable(cls, partitions: dict[str, Partition]) -> dict[str, Partition]:
-        if not partitions:
-            raise ValueError("is empty. Name a partition, or leave the `slurm` section out.")
-        for name in partitions:
-            if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-                raise ValueError(f"{name!r} cannot name a partition. Use letters, digits, `_`, `-` and `.`.")
-        return partitions
-
-
-class Kubernetes(Model):
-    """A sandbox's Kubernetes cluster. `capacity` says where it can add nodes, by the worker group's name."""
-
-    platform: Literal["karpenter", "eks", "gke", "aks"] = "karpenter"
-    region: _Region = "us-east-1"
-    zones: tuple[_Zone, ...] = ("us-east-1a", "us-east-1b", "us-east-1c")
-    node_seconds: Seconds = 0  # from an unschedulable pod until its node is there
-    events: bool = True  # whether the autoscaler may list them
-    quota: dict[str, str | Count] = {}  # the `hard` limits of a ResourceQuota in the namespace `default`
-    queues: dict[str, Count] = {}  # how many pods each of Kueue's queues admits
 
 
 def _bundles(value: Any) -> Any:
@@ -269,7 +204,7 @@ class Workload(Model):
     gang: _Bundles | None = None
     tasks: _Bundles | None = None
     replicas: _Bundles | None = None
-    max_replicas_per_node: Annotated[_Positive, Field(le=100)] | None = None  # Serve's own range
+    max_replicas_per_node: Annotated[Positive, Field(le=100)] | None = None  # Serve's own range
     same_zone: bool = False
     strategy: Annotated[_Strategy, any_spelling(_Strategy)] = "PACK"
     selector: Annotated[dict[str, Text], AfterValidator(partial(_checked, parse_selector))] = {}
@@ -278,7 +213,7 @@ class Workload(Model):
     after_seconds: _Seconds = 0
     run_seconds: _Seconds = 600
     every_seconds: _Seconds | None = None
-    repeat: Annotated[_Positive, Field(le=1000)] | None = None  # how often it arrives in all
+    repeat: Annotated[Positive, Field(le=1000)] | None = None  # how often it arrives in all
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Workload":
@@ -300,7 +235,7 @@ class Workload(Model):
         return parse_bundles(self.gang or self.tasks or self.replicas or "", selectors)
 
 
-class Scenario(Model):
+class Scenario(*key_models("ScenarioKeys").values(), Model):  # type: ignore[misc]
     """What the local clouds have, what goes wrong in them and when, and the work to play."""
 
     capacity: tuple[Capacity, ...] = ()  # the first match wins; no match means plenty
@@ -308,25 +243,29 @@ class Scenario(Model):
     faults: tuple[Fault, ...] = ()
     subnets: tuple[Subnet, ...] = ()
     reservations: tuple[Reservation, ...] = ()
-    slurm: Slurm | None = None
-    kubernetes: Kubernetes | None = None
     workload: tuple[Workload, ...] = ()
     boot_seconds: Annotated[Seconds, Field(le=7200)] = 120  # from a launch until the node joins
     call_seconds: Annotated[Seconds, Field(le=3600)] | None = None  # how long a launch call takes
     expect: Expect | None = None
 
     @property
+    def sections(self) -> dict[str, ScenarioSection]:
+        """By cloud."""
+        return {cloud: section for cloud in CLOUDS if (section := vars(self).get(cloud))}
+
+    @property
     def partitions(self) -> dict[str, Partition]:
-        """Those of its Slurm. With none, every partition has room for everything."""
-        return self.slurm.partitions if self.slurm else {}
+        """With none, every partition has room for everything."""
+        return {
+            name: each
+            for section in self.sections.values()
+            for name, each in section.named_partitions().items()
+        }
 
     def calm(self) -> "Scenario":
         """The same clouds, with no shortage, fault, or busy or closed partition."""
-        free = {
-            name: p.model_copy(update={"busy": False, "state": "up"}) for name, p in self.partitions.items()
-        }
-        slurm = self.slurm and Slurm(partitions=free)
-        return self.model_copy(update={"capacity": (), "quotas": (), "faults": (), "slurm": slurm})
+        sections = {cloud: section.calm() for cloud, section in self.sections.items()}
+        return self.model_copy(update={"capacity": (), "quotas": (), "faults": (), **sections})
 
     @property
     def entries(self) -> tuple[Capacity | Quota | Fault, ...]:

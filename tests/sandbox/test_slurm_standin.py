@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ray_fallback_provider.backends.slurm.settings import Slurm
 from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.sandbox.slurm import standin
 from ray_fallback_provider.sandbox.slurm.fitting import fit_to_private_slurm
-from ray_fallback_provider.simulation.scenario import Slurm
 from tests.backends.slurm.helpers import Cluster, config_of, private_slurm, require_slurm
 
 ROOT = Path(__file__).parents[2]

@@ -1,11 +1,13 @@
-"""The keys of a cluster file that only Kubernetes has."""
+"""The keys of a cluster file and of a scenario that only Kubernetes has."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from ray_fallback_provider.config.values import Amount, Model, Text, any_spelling, closed, with_keys
+from ray_fallback_provider.config.scenario_values import RegionName, ScenarioSection, ZoneName
+from ray_fallback_provider.config.times import Seconds
+from ray_fallback_provider.config.values import Amount, Count, Model, Text, any_spelling, closed, with_keys
 
 PENDING_SECONDS = 300.0  # a new GPU node takes minutes
 MAX_PENDING_SECONDS = 900.0  # also for a node that is on its way: cluster-autoscaler gives it up by then
@@ -52,3 +54,21 @@ class ProviderKeys(Model):
     namespace: Text | None = Field(
         default=None, description="The RayCluster's namespace. It is taken from the manifest."
     )
+
+
+class Kubernetes(ScenarioSection):
+    """A sandbox's Kubernetes cluster. `capacity` says where it can add nodes, by the worker group's name."""
+
+    platform: _Platform = "karpenter"
+    region: RegionName = "us-east-1"
+    zones: tuple[ZoneName, ...] = ("us-east-1a", "us-east-1b", "us-east-1c")
+    node_seconds: Seconds = 0  # from an unschedulable pod until its node is there
+    events: bool = True  # whether the autoscaler may list them
+    quota: dict[str, str | Count] = {}  # the `hard` limits of a ResourceQuota in the namespace `default`
+    queues: dict[str, Count] = {}  # how many pods each of Kueue's queues admits
+
+
+class ScenarioKeys(Model):
+    """A scenario's Kubernetes."""
+
+    kubernetes: Kubernetes | None = None

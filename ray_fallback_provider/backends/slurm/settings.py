@@ -1,9 +1,11 @@
-"""The keys of a cluster file that only Slurm has."""
+"""The keys of a cluster file and of a scenario that only Slurm has."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
+from ray_fallback_provider.config.scenario_values import Partition, ScenarioSection
 from ray_fallback_provider.config.values import Amount, Count, Model, Text
 
 
@@ -44,3 +46,34 @@ class ProviderKeys(Model):
     state_dir: Text | None = Field(
         default=None, description="A shared folder for Slurm jobs' files. Left out, `~/.ray-fallback/slurm`."
     )
+
+
+class Slurm(ScenarioSection):
+    """The partitions of a scenario's private Slurm, by name."""
+
+    partitions: dict[str, Partition]
+
+    @field_validator("partitions")
+    @classmethod
+    def _usable(cls, partitions: dict[str, Partition]) -> dict[str, Partition]:
+        if not partitions:
+            raise ValueError("is empty. Name a partition, or leave the `slurm` section out.")
+        for name in partitions:
+            if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+                raise ValueError(f"{name!r} cannot name a partition. Use letters, digits, `_`, `-` and `.`.")
+        return partitions
+
+    def named_partitions(self) -> dict[str, Partition]:
+        return self.partitions
+
+    def calm(self) -> "Slurm":
+        free = {"busy": False, "state": "up"}
+        return Slurm(
+            partitions={name: each.model_copy(update=free) for name, each in self.partitions.items()}
+        )
+
+
+class ScenarioKeys(Model):
+    """A scenario's Slurm."""
+
+    slurm: Slurm | None = None

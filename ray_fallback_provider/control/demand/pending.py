@@ -17,7 +17,6 @@ from ray_fallback_provider.control.nodes import NodeRecord
 from ray_fallback_provider.control.observation import Actor, Observation, Raylet
 from ray_fallback_provider.control.owners import Owners
 from ray_fallback_provider.planning.demand import (
-    Bundles,
     Demand,
     DemandId,
     DemandKind,
@@ -25,18 +24,15 @@ from ray_fallback_provider.planning.demand import (
     ResourceRequest,
     Tasks,
 )
-from ray_fallback_provider.planning.notation import parse_bundles, show_bundle
+from ray_fallback_provider.planning.limits import BUDGET
 from ray_fallback_provider.planning.plan import Plan
 from ray_fallback_provider.planning.snapshot import Snapshot
+from ray_fallback_provider.planning.spares import spares_of
 from ray_fallback_provider.planning.wording import describe
 
 D = TypeVar("D", bound=Demand)
 WARM = DemandId(f"{DemandKind.REQUEST.value}#warm")
 OPTIONAL = (DemandKind.SPARE, DemandKind.RETURN, DemandKind.PROBE)  # no work waits for these
-
-
-def spares_of(cluster: Cluster) -> Bundles:
-    return parse_bundles(cluster.provider.spares) if cluster.provider.spares else ()
 
 
 class Pending:
@@ -84,8 +80,7 @@ class Pending:
         self._requests = self._request_lag.hold(
             [self.memory.book(r, self.gangs, nodes) for r in seen.requests]
         )
-        spares = {DemandId.of(DemandKind.SPARE, show_bundle(b)): (b, n) for b, n in spares_of(cluster)}
-        self.spares = {key: Tasks(key=key, bundle=bundle, count=n) for key, (bundle, n) in spares.items()}
+        self.spares = {spare.key: spare for spare in spares_of(cluster)}
         self._last_hosts = {key: ids for key, ids in self._last_hosts.items() if self.wanted(key)}
         return [
             *self.labels.observe(records.values(), cluster.provider.disable_node_updaters),
@@ -141,9 +136,8 @@ class Pending:
         """Learn from a plan. `asking` holds the demand that has a call in flight."""
         now, waiting = self._clock.now(), {w.demand for w in plan.waiting}
         self.unserved = unserved = waiting.union(asking, *(x.demand for x in plan.launches))
-        self._capped = any(
-            (w.capped or w.cause.startswith("max_")) and w.demand.kind not in OPTIONAL for w in plan.waiting
-        )
+        work = (w for w in plan.waiting if w.demand.kind not in OPTIONAL)
+        self._capped = any(w.limited or w.cause == BUDGET.kind for w in work)
         self._since = dict.fromkeys(unserved, now) | self._since
         bought = [
             (share.demand, n.instance.state) for n in records.values() if n.instance for share in n.load

@@ -10,7 +10,7 @@ from ray_fallback_provider.backends.errors import STOCKOUT_SECONDS
 from ray_fallback_provider.config import labels
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.control.actions import Actions, Drain, ReadActors, SetOrder, StopRaylet, View
-from ray_fallback_provider.control.demand.pending import OPTIONAL, spares_of
+from ray_fallback_provider.control.demand.pending import OPTIONAL
 from ray_fallback_provider.control.events import Note
 from ray_fallback_provider.control.nodes import NodeRecord, Order, Phase
 from ray_fallback_provider.control.rules import movable
@@ -19,6 +19,7 @@ from ray_fallback_provider.control.spot import TRIAL_SECONDS
 from ray_fallback_provider.control.spreading import Exposure
 from ray_fallback_provider.planning.demand import DemandId, DemandKind, Replacement, Requirement
 from ray_fallback_provider.planning.fit import place_on
+from ray_fallback_provider.planning.spares import spares_of
 
 WASTED_SECONDS = 1800.0  # the cool-down of a node whose replacement was bought in vain
 AGAIN_SECONDS = 30.0  # after which a node whose work could not be moved is looked at again

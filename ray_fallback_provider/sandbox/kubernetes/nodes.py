@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from ray_fallback_provider.backends.kubernetes import catalog
 from ray_fallback_provider.backends.kubernetes.pods import GROUP_LABEL
+from ray_fallback_provider.backends.kubernetes.settings import Kubernetes
 from ray_fallback_provider.backends.kubernetes.setup import SITE
 from ray_fallback_provider.config import labels as ray_labels
 from ray_fallback_provider.sandbox.kubernetes.control_plane import (
@@ -23,7 +24,6 @@ from ray_fallback_provider.sandbox.kubernetes.control_plane import (
     path_of,
 )
 from ray_fallback_provider.simulation.ledger import Ledger, Size, Where
-from ray_fallback_provider.simulation.scenario import Kubernetes
 
 _ROOMY = {"cpu": "1000", "memory": "100Ti", "ephemeral-storage": "100Ti", "pods": "1"}
 _serial = itertools.count(1)  # a control plane may outlive a stand-in

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ray_fallback_provider.backends.kubernetes.client import ACCOUNT_VARIABLE
+from ray_fallback_provider.backends.kubernetes.settings import Kubernetes
 from ray_fallback_provider.backends.kubernetes.setup import SITE
 from ray_fallback_provider.config import tags
 from ray_fallback_provider.files import write_atomically
@@ -27,7 +28,6 @@ from ray_fallback_provider.sandbox.kubernetes.nodes import NodeAutoscaler, reaso
 from ray_fallback_provider.sandbox.kubernetes.operator import Operator
 from ray_fallback_provider.sandbox.machines import Machines
 from ray_fallback_provider.simulation.ledger import Ledger, Where
-from ray_fallback_provider.simulation.scenario import Kubernetes
 
 _STEP_SECONDS = 0.5
 _DEFAULT = "/api/v1/namespaces/default"

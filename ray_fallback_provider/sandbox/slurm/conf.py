@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ray_fallback_provider.backends.slurm.settings import Slurm
 from ray_fallback_provider.config.errors import ConfigError
-from ray_fallback_provider.simulation.scenario import Partition, Slurm
+from ray_fallback_provider.config.scenario_values import Partition
 
 # Enough for the node types of a production file. Slurm only counts them.
 DEFAULT_CPUS = 128

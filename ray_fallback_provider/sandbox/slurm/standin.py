@@ -16,10 +16,10 @@ import psutil
 
 from ray_fallback_provider.backends.slurm import agent
 from ray_fallback_provider.backends.slurm.client import outside_any_job
+from ray_fallback_provider.backends.slurm.settings import Slurm
 from ray_fallback_provider.colocation import processes
 from ray_fallback_provider.config.errors import ConfigError
 from ray_fallback_provider.sandbox.slurm import conf, loopback
-from ray_fallback_provider.simulation.scenario import Slurm
 
 _PACKAGES = {
     "munged": "munge",

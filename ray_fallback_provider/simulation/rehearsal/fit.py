@@ -11,7 +11,6 @@ from ray_fallback_provider.config.spelling import closest, listed
 from ray_fallback_provider.simulation.gcs import HAS_TOPOLOGY
 from ray_fallback_provider.simulation.memory import in_each_zone, size_of, where_of
 from ray_fallback_provider.simulation.scenario import (
-    PARTITIONS_KEY,
     PLACE_KEYS,
     Capacity,
     Fault,
@@ -64,9 +63,10 @@ def unmatched(scenario: Scenario, cluster: Cluster) -> Iterator[Problem]:
             yield _lacks(("subnets", index, "id"), "subnet", subnet.id, sorted(subnets))
     named = [pool.partition or "" for pool in cluster.pools if not pool.site.traits.regional]
     queues = [name for names in named for name in names.split(",")]
-    for name in scenario.partitions if "" not in queues else ():
-        if name not in queues and all(o.zone != name for o in offerings):
-            yield _lacks((*PARTITIONS_KEY, name), "partition", name, list(filter(None, queues)))
+    for cloud, section in scenario.sections.items() if "" not in queues else ():
+        for name in section.named_partitions():
+            if name not in queues and all(o.zone != name for o in offerings):
+                yield _lacks((cloud, "partitions", name), "partition", name, list(filter(None, queues)))
 
 
 def _lacks(path: KeyPath, noun: str, name: str, known: Sequence[str]) -> Problem:

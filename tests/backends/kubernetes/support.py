@@ -14,6 +14,7 @@ import yaml
 
 from ray_fallback_provider.backends.errors import CloudError
 from ray_fallback_provider.backends.kubernetes.conversion import SIDECAR
+from ray_fallback_provider.backends.kubernetes.settings import Kubernetes
 from ray_fallback_provider.config import labels, tags
 from ray_fallback_provider.ray_bridge.kuberay import DemandConfigReader
 from ray_fallback_provider.ray_up.sidecar import SidecarConfig
@@ -21,7 +22,7 @@ from ray_fallback_provider.sandbox.kubernetes import control_plane, kubelet
 from ray_fallback_provider.sandbox.kubernetes.standin import KubernetesStandIn
 from ray_fallback_provider.simulation import simulation
 from ray_fallback_provider.simulation.ledger import Ledger
-from ray_fallback_provider.simulation.scenario import Kubernetes, Scenario
+from ray_fallback_provider.simulation.scenario import Scenario
 from ray_fallback_provider.simulation.turns import Killed
 
 A, B, C = ZONES = Kubernetes().zones

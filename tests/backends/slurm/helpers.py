@@ -11,12 +11,12 @@ import pytest
 from ray_fallback_provider.backends.base import BootstrapContext, LaunchRequest, State
 from ray_fallback_provider.backends.slurm.cloud import SLURM_SITE
 from ray_fallback_provider.backends.slurm.compute import SlurmBackend
+from ray_fallback_provider.backends.slurm.settings import Slurm
 from ray_fallback_provider.clock import Clock
 from ray_fallback_provider.config import tags
 from ray_fallback_provider.config.parsing import parse_provider
 from ray_fallback_provider.config.pools import pools_of
 from ray_fallback_provider.sandbox.slurm.standin import SlurmStandIn, missing_packages
-from ray_fallback_provider.simulation.scenario import Slurm
 from tests.backends.rigs import offerings_of
 
 
