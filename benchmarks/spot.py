@@ -9,19 +9,23 @@ import itertools
 import json
 import math
 import random
+import resource
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
-from ray_fallback_provider.testing import rehearse
-
 DAY, REPLICAS, MACHINE, BOOT_SECONDS = 86_400, 3, "p3.2xlarge", 120
 SPOT_USD, ON_DEMAND_USD = 1, 3
+RETURNS = "return_after_minutes: 5"
 POLICIES: dict[str, dict[str, Any]] = {
     "default": {},
-    "return_after_minutes: 5": {"return_after_minutes": 5},
+    RETURNS: {"return_after_minutes": 5},
     "and one spare": {"return_after_minutes": 5, "spares": "1x{GPU: 1}"},
 }
+MOST_CPU_SECONDS = 5  # for the average day with returns
 # Zones, and the median minutes for which one is up and down. Both have a long tail, as in real traces.
 SEEDED = {"steady": (3, 75, 35), "flaky": (3, 25, 40), "wide": (9, 50, 45)}
 
@@ -29,6 +33,12 @@ SEEDED = {"steady": (3, 75, 35), "flaky": (3, 25, 40), "wide": (9, 50, 45)}
 class Traces(NamedTuple):
     tick: int
     zones: dict[str, list[bool]]
+
+
+class Day(NamedTuple):
+    cost: float  # as a share of on-demand
+    up: float  # the share of time with every replica up, once started
+    cpu_seconds: float  # of the whole command that rehearses it
 
 
 def read(folder: Path) -> Traces:
@@ -61,8 +71,7 @@ def seeded(name: str, days: int = 11, tick: int = 300) -> Traces:
     return Traces(tick, zones)
 
 
-def day(traces: Traces, start: int, keys: dict[str, Any]) -> tuple[float, float]:
-    """The cost as a share of on-demand, and the share of time with every replica up once started."""
+def day(traces: Traces, start: int, keys: dict[str, Any]) -> Day:
     out = []
     for zone, states in traces.zones.items():
         at = 0
@@ -100,10 +109,22 @@ def day(traces: Traces, start: int, keys: dict[str, Any]) -> tuple[float, float]
         "call_seconds": 0,
         "workload": [{"name": "serve", "replicas": f"{REPLICAS}x{{GPU: 1}}", "run_seconds": DAY}],
     }
-    result = rehearse(cluster, scenario)
-    work = result.work["serve"]
-    down = work.seconds_waiting - (work.seconds_to_capacity or 0)
-    return result.usd / (REPLICAS * ON_DEMAND_USD * 24), 1 - down / DAY
+    result, cpu_seconds = _rehearse(cluster, scenario)
+    (work,) = result["work"]
+    down = work["seconds_waiting"] - (work["seconds_to_capacity"] or 0)
+    return Day(result["usd"] / (REPLICAS * ON_DEMAND_USD * 24), 1 - down / DAY, cpu_seconds)
+
+
+def _rehearse(cluster: dict[str, Any], scenario: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    with tempfile.TemporaryDirectory() as folder:
+        files = Path(folder, "cluster.yaml"), Path(folder, "day.yaml")
+        for file, data in zip(files, (cluster, scenario), strict=True):
+            file.write_text(json.dumps(data))
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        said = subprocess.check_output(
+            [sys.executable, "-m", "ray_fallback_provider", "rehearse", *files, "--json"]
+        )
+    return json.loads(said), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
 def run(folder: Path | None = None, days: int = 10) -> list[str]:
@@ -113,12 +134,16 @@ def run(folder: Path | None = None, days: int = 10) -> list[str]:
     print(f"| {days} days of each set | {' | '.join(sets)} |")
     missed = []
     for policy, keys in POLICIES.items():
-        cells = []
+        cells, times = [], []
         for name, traces in sets.items():
             last = min(map(len, traces.zones.values())) - DAY // traces.tick
             played = [day(traces, last * (2 * n + 1) // (2 * days), keys) for n in range(days)]
-            cost, up = map(mean, zip(*played, strict=True))
+            cost, up, cpu_seconds = map(mean, zip(*played, strict=True))
             cells.append(f"{cost:.0%}, {up:.2%}")
+            times.append(f"{cpu_seconds:.1f} s, {max(each.cpu_seconds for each in played):.1f} s")
+            slow = policy == RETURNS and cpu_seconds >= MOST_CPU_SECONDS
+            missed += [f"a day of {name} with returns rehearses in under {MOST_CPU_SECONDS} s"] * slow
             missed += [f"{policy} costs less than on-demand on {name}"] * (cost >= 1)
         print(f"| {policy} | {' | '.join(cells)} |", flush=True)
+        print(f"| its CPU time a day: mean, most | {' | '.join(times)} |", flush=True)
     return missed
