@@ -60,6 +60,11 @@ class Cluster:
             if entry.max_workers is not None
         )
 
+    @cached_property
+    def cards(self) -> set[tuple[str | None, str | None]]:
+        """Those of its offerings."""
+        return {offering.card for offering in self.offerings}
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Cluster":
         if not isinstance(config, Mapping):

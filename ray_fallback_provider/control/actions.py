@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ray_fallback_provider.config.cluster import Cluster
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.config.pools import Site
-from ray_fallback_provider.control.alarms import Alarms
+from ray_fallback_provider.control.alarms import Alarms, Poll
 from ray_fallback_provider.control.demand.pending import Pending
 from ray_fallback_provider.control.events import Event
 from ray_fallback_provider.control.nodes import NodeRecord, Order, Part
@@ -40,11 +40,11 @@ class View:
             self.alarms.deadlines.add(deadline)
         return self.now >= deadline
 
-    def poll_due(self, moment: float) -> bool:
-        """Like `reached`, for a second look that can only pay if the cluster or a cloud has changed."""
-        if self.now < moment:
-            self.alarms.polls.add(moment)
-        return self.now >= moment
+    def is_due(self, poll: Poll) -> bool:
+        """Like `reached`, for a poll."""
+        if self.now < poll.at:
+            self.alarms.polls.add(poll)
+        return self.now >= poll.at
 
     @property
     def planned(self) -> Sequence[Node]:

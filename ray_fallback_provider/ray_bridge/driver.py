@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -102,6 +102,11 @@ def rays_console_logged() -> Iterator[None]:
 
 
 class _Parsed(AutoscalingConfig):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, skip_content_hash=True)
+        # Ray would hash every node type's config anew, twice a round.
+        self.get_node_type_configs = cache(self.get_node_type_configs)  # type: ignore[method-assign]
+
     def dump(self) -> str:
         """Only for a line of the log at each start, which as YAML would cost more than the rest of it."""
         return json.dumps(self._configs)
@@ -117,7 +122,7 @@ class ConfigFile(IConfigReader):
     def write(self, config: Config) -> None:
         # `ray up` sends the head JSON, without the head's own settings.
         shipped = json.loads(json.dumps({key: value for key, value in config.items() if key != "head_node"}))
-        self._written = _Parsed(shipped, skip_content_hash=True)
+        self._written = _Parsed(shipped)
 
     def refresh_cached_autoscaling_config(self) -> None:
         self._cached = self._written

@@ -119,6 +119,21 @@ def test_spot_that_comes_back_while_it_is_being_refused_is_found(monkeypatch, ba
     assert back_at <= found <= back_at + STOCKOUT_SECONDS + 60
 
 
+def test_room_that_our_own_idle_node_gives_back_is_found():
+    """A return is refused just as one of the gang's nodes goes."""
+    pools = [{"name": "paid", "market": "reserved", "reservation_ids": ["cr-0abc"]}, SPOT, ON_DEMAND]
+    replicas = {"replicas": "3x{GPU: 1}", "run_seconds": 9000, "after_seconds": 600}
+    scenario = Scenario(
+        capacity=[spot_out(DAY)],
+        reservations=[{"id": "cr-0abc", "zone": B, "instance_type": SMALL, "count": 2}],
+        workload=[{"gang": "2x{GPU: 1}", "run_seconds": 4200}, replicas],
+    )
+    config = spot_first(pools=pools, return_after_minutes=30, idle_timeout_minutes=5)
+    lives = [node.spans for node in rehearse(load(config, scenario), DAY).nodes if node.market == "reserved"]
+    freed_at = min(spans[-1].end for spans in lives)
+    assert freed_at < lives[2][0].start <= freed_at + STOCKOUT_SECONDS + 60
+
+
 def test_a_day_with_returns_takes_few_rounds(monkeypatch):
     """Spot is out for ten hours, and is taken back once. A real cluster plays 17,280 rounds in a day."""
     rounds, play = [], Simulation.round
@@ -132,4 +147,4 @@ def test_a_day_with_returns_takes_few_rounds(monkeypatch):
     (work,) = outcome.work.values()
     first = min(node.spans[0].start for node in outcome.nodes if node.market == "spot")
     assert work.lost and 36_000 <= first <= 36_000 + STOCKOUT_SECONDS + 10
-    assert len(rounds) < 300
+    assert len(rounds) < 200

@@ -102,6 +102,53 @@ def test_one_gpu_does_not_go_back_to_eight(in_memory):
     assert held(sim, "type", "market") == {("one", "on-demand"): 1}
 
 
+@pytest.mark.parametrize(("card", "rented"), [("a10g", SMALL), ("a100", LARGE)])
+def test_work_goes_back_to_a_slurm_card_of_unknown_size(in_memory, card, rented):
+    types = {
+        "head": {"node_config": {"sbatch": {"cpus-per-task": 1, "mem": "4G"}}, "resources": {"CPU": 0}},
+        "own": {"node_config": {"sbatch": {"gres": f"gpu:{card}:1", "mem": "8G"}}, "resources": {}},
+        "rented": rented,
+    }
+    pools = [
+        {"name": "ours", "cloud": "slurm", "partition": "p", "wait_seconds": 10},
+        {"cloud": "aws", **ON_DEMAND},
+    ]
+    sim = in_memory(cluster(types, pools=pools, return_after_minutes=2))
+    sim.set_scenario(capacity=[{"zone": "p", "count": 0, "until_seconds": 100}])
+    replica = sim.ray.tasks(GPU, 1, migrates=True)
+    assert sim.until(lambda: replica.running, 100) and held(sim, "type") == {"rented": 1}
+
+    sim.run(300)
+
+    assert replica.running and held(sim, "type") == {"own": 1}
+
+
+def test_work_does_not_go_back_to_a_card_of_another_size(in_memory):
+    types = {"a100-40": LARGE, "a100-80": "p4de.24xlarge"}
+    pools = [{**SPOT, "node_types": ["a100-40"]}, {**ON_DEMAND, "node_types": ["a100-80", "head"]}]
+    sim = in_memory(cluster(types, pools=pools, return_after_minutes=1), capacity=NO_SPOT)
+    replica = sim.ray.tasks(GPU, 1, migrates=True)
+    assert sim.until(lambda: replica.running, 120)
+    sim.set_scenario(capacity=[])
+
+    sim.run(500)
+
+    assert held(sim, "type") == {"a100-80": 1}
+
+
+def test_no_move_begins_while_the_calls_for_waiting_work_are_out(in_memory):
+    types = {"one": SMALL, "eight": LARGE}
+    sim, _ = fallen_back(
+        in_memory, lambda ray: ray.tasks(GPU, 1, migrates=True), types, return_after_minutes=2
+    )
+    sim.set_scenario(capacity=[{"instance_type": LARGE, "count": 0}], call_seconds=20)
+    sim.ray.gang([{"GPU": 8}])
+
+    sim.run(600)
+
+    assert held(sim, "market") == {"on-demand": 1}
+
+
 def test_idle_min_workers_go_back(in_memory):
     config = cluster(
         {"gpu": node_type(SMALL, min_workers=1)}, pools=[SPOT, ON_DEMAND], return_after_minutes=10

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from ray_fallback_provider.config import labels
+from ray_fallback_provider.control.actions import View
 from ray_fallback_provider.control.nodes import NodeRecord
 from ray_fallback_provider.control.observation import Actor, Raylet
 from ray_fallback_provider.planning.demand import Bundle, Bundles, Requirement, Selector
@@ -31,10 +32,10 @@ def as_bundles(raylet: Raylet, actors: Sequence[Actor] | None) -> Bundles:
     return tuple(sorted((bundle, count) for bundle, count in bundles.items() if bundle.resources))
 
 
-def needs_of(node: NodeRecord, raylet: Raylet, actors: Sequence[Actor] | None) -> Bundle:
+def needs_of(view: View, node: NodeRecord, raylet: Raylet) -> Bundle:
     """What another node must have to take all of this one's work: its resources, card and selectors."""
-    card = same(node.labels, labels.ACCELERATOR, labels.GPU_MEMORY) if raylet.used.get("GPU") else ()
-    selector = {*card, *(requirement for actor in actors or () for requirement in actor.selector)}
+    card = _same_card(view, node) if raylet.used.get("GPU") else ()
+    selector = {*card, *(line for actor in view.actors_on(raylet) or () for line in actor.selector)}
     return Bundle.of(raylet.used, (tuple(sorted(selector)),))
 
 
@@ -45,6 +46,14 @@ def drain_seconds(actors: Iterable[Actor] | None) -> float:
 def same(own: Mapping[str, str], *keys: str) -> Selector:
     """A selector for nodes that have the same values of these labels."""
     return tuple(Requirement(key, (own[key],)) for key in keys if key in own)
+
+
+def _same_card(view: View, node: NodeRecord) -> Selector:
+    """A card whose memory is not known, as on Slurm, counts as the same."""
+    model, own = node.labels.get(labels.ACCELERATOR), node.labels.get(labels.GPU_MEMORY)
+    sizes = sorted({size for name, size in view.cluster.cards if name == model and size and size != own})
+    other_size = (Requirement(labels.GPU_MEMORY, tuple(sizes), negated=True),) if own and sizes else ()
+    return *same(node.labels, labels.ACCELERATOR), *other_size
 
 
 def _unexplained(raylet: Raylet, actors: Sequence[Actor]) -> dict[str, float]:

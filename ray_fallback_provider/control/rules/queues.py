@@ -247,7 +247,7 @@ class Queues:
             ):
                 done.append(id)
             need.subtract(demand)
-        return _cancel(done, "it has waited out the pool's wait_seconds, and its work has moved on")
+        return _cancel(done, "it has waited out the pool's wait_seconds, and its work has nodes elsewhere")
 
     def _gang_size(self, view: View, id: str) -> int:
         gangs = self._demand.get(id, Counter()).keys() & view.demand.gangs.keys()

@@ -10,6 +10,7 @@ from ray_fallback_provider.backends.errors import STOCKOUT_SECONDS
 from ray_fallback_provider.config import labels
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.control.actions import Actions, Drain, ReadActors, SetOrder, StopRaylet, View
+from ray_fallback_provider.control.alarms import Poll
 from ray_fallback_provider.control.demand.pending import OPTIONAL
 from ray_fallback_provider.control.events import Note
 from ray_fallback_provider.control.nodes import NodeRecord, Order, Phase
@@ -43,7 +44,7 @@ class Returns:
 
     def __init__(self) -> None:
         self._move: _Move | None = None
-        self._not_before: dict[str, float] = {}  # by node: the end of its cool-down
+        self._next_look: dict[str, Poll] = {}  # by node, once it has been looked at
         self._landed = ("", 0.0)  # the latest new node, and until when it is kept
 
     @property
@@ -74,13 +75,12 @@ class Returns:
             yield from self._advance(view, self._move)
         if provider.return_after_minutes is None and not provider.consolidate:
             return
-        self._not_before = {id: at for id, at in self._not_before.items() if id in view.raylets}
+        self._next_look = {id: poll for id, poll in self._next_look.items() if id in view.raylets}
         savings = savings if provider.consolidate else {}
         exposure, after = Exposure(spares_of(view.cluster), view.planned), provider.return_after_minutes
         # Work that waits for a node would take the new one.
-        calm = not view.plan.launches and all(
-            w.infeasible or w.demand.kind in OPTIONAL for w in view.plan.waiting
-        )
+        hopeless = {waiting.demand for waiting in view.plan.waiting if waiting.infeasible}
+        calm = not view.plan.launches and all(key.kind in OPTIONAL for key in view.demand.unserved - hopeless)
         due, gangs_own = [], view.demand.kept()
         for node in view.nodes.values():
             own = node.offering
@@ -91,12 +91,15 @@ class Returns:
                 node.since + 60 * after if after is not None and (own.pool_index or crowded) else None
             )
             if (at := view.now if node.id in savings else returns_at) is not None:
-                due.append((max(at, self._not_before.get(node.id, 0)), node.id, own))
+                poll = self._next_look.get(node.id)
+                due.append((max(at, poll.at) if poll else at, node.id, own))
         for at, id, own in sorted(due, key=lambda each: each[:2]):
             if self._move or not (may_begin and calm):
                 break
-            has_come = view.poll_due if at == self._not_before.get(id) else view.reached
-            if has_come(at) and view.actors is not None:
+            poll = self._next_look.get(id)
+            if (
+                view.is_due(poll) if poll and poll.at == at else view.reached(at)
+            ) and view.actors is not None:
                 self._look(view, view.nodes[id], *_targets(view, own, savings.get(id), exposure))
         if due:
             view.alarms.deadlines.update(end for _, end in view.spot.cool_downs().values())
@@ -109,10 +112,13 @@ class Returns:
         """Begin to move this node's work if a target may have room, and say when to look at it again."""
         cooling = view.spot.cooling(targets)
         if any(o.key not in cooling and _has_room(view, o) for o in targets):
-            self._move, again = _begin(view, node, targets, why), view.now + AGAIN_SECONDS
+            self._move, again = (
+                _begin(view, node, targets, why),
+                Poll(view.now + AGAIN_SECONDS, AGAIN_SECONDS),
+            )
         else:
-            again = min([view.now + STOCKOUT_SECONDS, *cooling.values()])
-        self._not_before[node.id] = again
+            again = Poll(min([view.now + STOCKOUT_SECONDS, *cooling.values()]), STOCKOUT_SECONDS)
+        self._next_look[node.id] = again
         view.alarms.polls.add(again)
 
     def _new(self, view: View, move: _Move) -> str:
@@ -151,7 +157,7 @@ class Returns:
             yield Note("move", f"Draining {move.old}, {move.why}: {move.new} in pool {pool} takes its work.")
 
     def _give_up(self, view: View, move: _Move, seconds: float) -> None:
-        self._move, self._not_before[move.old] = None, view.now + seconds
+        self._move, self._next_look[move.old] = None, Poll(view.now + seconds, seconds)
 
 
 def _targets(
@@ -199,7 +205,7 @@ def _begin(view: View, node: NodeRecord, targets: Collection[Offering], why: str
         raylet, view.actors_on(raylet)
     ):
         return None
-    needs = movable.needs_of(node, raylet, view.actors_on(raylet))
+    needs = movable.needs_of(view, node, raylet)
     keys = [k for k in (labels.NODE_GROUP, labels.POOL, labels.ZONE) if all(k in o.labels for o in targets)]
     where = (Requirement(key, tuple(sorted({o.labels[key] for o in targets}))) for key in keys)
     bundle = replace(needs, selectors=(tuple(sorted((*needs.selectors[0], *where))),))

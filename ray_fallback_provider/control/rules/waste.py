@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ray_fallback_provider.config import labels
 from ray_fallback_provider.config.offerings import Offering
 from ray_fallback_provider.control.actions import Actions, ReadActors, View
+from ray_fallback_provider.control.alarms import Poll
 from ray_fallback_provider.control.events import Note, Resolved
 from ray_fallback_provider.control.nodes import NodeRecord, Phase
 from ray_fallback_provider.control.observation import fits
@@ -52,7 +53,7 @@ class Waste:
             for id, saving in () if consolidate else self.savings(view).items():
                 yield Note("move", sentence(view.nodes[id], saving, consolidate), ("waste", id))
         if self._has_choice:
-            view.alarms.polls.add(self._looked_at + LOOK_SECONDS)
+            view.alarms.polls.add(Poll(self._looked_at + LOOK_SECONDS, LOOK_SECONDS))
         if self._found and consolidate:
             yield ReadActors()
 
@@ -76,7 +77,7 @@ class Waste:
             market = node.labels.get(labels.MARKET, "on-demand")
             if not cheaper(market, price, raylet.used.get("GPU", 0)):
                 continue
-            if offerings := fitting(needs_of(node, raylet, view.actors_on(raylet)), market, price):
+            if offerings := fitting(needs_of(view, node, raylet), market, price):
                 since = self._found[node.id].since if node.id in self._found else view.now
                 found[node.id] = Saving(since, offerings, price - (offerings[0].price or 0))
         return found

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from ray_fallback_provider.backends.errors import STOCKOUT_SECONDS
 from ray_fallback_provider.config.cluster import Cluster
+from ray_fallback_provider.control.alarms import Poll
 from ray_fallback_provider.control.history.recorder import WARN_AT
 from ray_fallback_provider.control.report import Report
 from ray_fallback_provider.control.rules.joining import RAY_INSTALL_SECONDS
@@ -16,7 +17,8 @@ TIMER_SECONDS = 2 * ROUND_SECONDS  # a timer that leads to anything shows it wit
 NOTICE_SECONDS = 600.0  # no notice comes earlier than this before a machine's end
 WATCHFUL_SECONDS = 60.0  # the longest gap while the provider may have a timer that sets no alarm
 GANG_SECONDS = 30.0  # the same, while the nodes of a gang boot
-LONGEST_SECONDS = 2400.0  # the provider takes a much longer gap for a head that was paused
+# The longest gap while any node has not joined: the provider takes a much longer one for a paused head.
+LONGEST_SECONDS = 2400.0
 EXACT_SECONDS = 3600.0  # for this long, even a retry that is sure to be refused is played
 # The provider meets these without launching anything.
 _FAULTS_OF_LISTINGS = ("list_error", "outage", "expired_credentials", "zone_outage")
@@ -67,9 +69,9 @@ class Pace:
         self._world: object = None
         self._books: object = None
         self._retries: set[float] = set()  # for waiting work
-        self._changed_at = sim.clock.now()
+        self._changed_at = self._world_changed_at = sim.clock.now()
         self._relief = -math.inf  # the scenario's next, in seconds since it began
-        self._news: dict[float, float] = {}  # by the moment of each poll: when it could first find any
+        self._news: dict[Poll, float] = {}  # when each could first find any
 
     def expect(self, moment: float) -> None:
         self._moments.add(moment)
@@ -80,11 +82,12 @@ class Pace:
         alarms, seen = sim.alarms(), world(sim)
         books = len(sim.launch_calls), report.events[-1:]
         retries = [at for shortage in report.shortages if (at := shortage.next_try)]
-        has_changed = seen != self._world
+        if has_changed := seen != self._world:
+            self._world_changed_at = now
+        news = self._next_news((at for at in alarms.deadlines if at >= now), retries)
         # A poll is not named in every round: none is while a node is being replaced.
-        news = now if has_changed else self._next_news((at for at in alarms.deadlines if at >= now), retries)
-        polls = {*alarms.polls, *(at for at in self._news if at >= now)}
-        self._news = {at: min(news, self._news.get(at, news)) for at in polls}
+        polls = {*alarms.polls, *(poll for poll in self._news if poll.at >= now)}
+        self._news = {poll: min(news, self._news.get(poll, news)) for poll in polls}
         if (seen, books) != (self._world, self._books):
             self._world, self._books, self._changed_at = seen, books, now
             # What was refused may be asked for again then, whatever its shortage says.
@@ -99,7 +102,7 @@ class Pace:
             *self._retries,
             *(at for at in self._foreseen(waits) if at + TIMER_SECONDS > now),
             *alarms.deadlines,
-            *(_put_off(at, self._news[at]) for at in alarms.polls),
+            *map(self._next_poll, alarms.polls),
             _budget_news(report, now),
             now + self._longest(waits) - ROUND_SECONDS,
         )
@@ -113,13 +116,22 @@ class Pace:
     def _next_news(self, deadlines: Iterable[float], retries: list[float]) -> float:
         """When a place that had no room in the last round may have some, if the world stays as it is."""
         sim = self._sim
+        now, began = sim.clock.now(), sim.ledger.started_at
         # Room that has come since a refusal is still to be found.
-        refused_at = min([sim.clock.now() - ROUND_SECONDS, *(at - STOCKOUT_SECONDS for at in retries)])
-        if self._relief <= (since := refused_at - sim.ledger.started_at):
+        refused_at = min([now - ROUND_SECONDS, *(at - STOCKOUT_SECONDS for at in retries)])
+        if self._world_changed_at > refused_at:
+            return now
+        if self._relief <= (since := refused_at - began):
             self._relief = min((_relief(e, since) for e in sim.ledger.scenario.entries), default=math.inf)
         # The shortage of a stockout is over by the next try, which would only renew it.
-        usual = sim.clock.now() + STOCKOUT_SECONDS if sim.elapsed > EXACT_SECONDS else 0
-        return min([sim.ledger.started_at + self._relief, *deadlines, *(at for at in retries if at > usual)])
+        return min([began + self._relief, *deadlines, *(at for at in retries if at > now + STOCKOUT_SECONDS)])
+
+    def _next_poll(self, poll: Poll) -> float:
+        """It waits for news, but keeps its beat, or it would find room sooner than in life."""
+        news = self._news[poll]
+        if poll.every >= STOCKOUT_SECONDS and self._sim.elapsed < EXACT_SECONDS:
+            return poll.at
+        return max(poll.at, news + (poll.at - news) % poll.every) if news < math.inf else news
 
     def _waits(self, report: Report) -> bool:
         """Whether work waits for anything but a call's answer or a boot."""
@@ -166,17 +178,14 @@ class Pace:
 
     def _longest(self, waits: bool) -> float:
         sim = self._sim
-        if len(sim.machines()) > len(sim.ray.nodes) and any(
-            j.is_gang and j.pending for j in sim.ray.open_jobs
-        ):
+        booting = len(sim.machines()) > len(sim.ray.nodes)
+        if booting and any(j.is_gang and j.pending for j in sim.ray.open_jobs):
             return GANG_SECONDS
         warned = any(machine.unhealthy_since or machine.maintenance_at for machine in sim.machines())
-        return WATCHFUL_SECONDS if waits or warned else LONGEST_SECONDS
-
-
-def _put_off(poll: float, news: float) -> float:
-    """A poll waits for the news. It keeps the beat of a retry, or it would find room sooner than in life."""
-    return max(poll, news + (poll - news) % STOCKOUT_SECONDS) if news < math.inf else news
+        if waits or warned:
+            return WATCHFUL_SECONDS
+        # The provider also forgets things as time passes, and that sets no alarm.
+        return LONGEST_SECONDS if booting else max(LONGEST_SECONDS, sim.clock.now() - self._world_changed_at)
 
 
 def _relief(entry: Match, elapsed: float) -> float:
