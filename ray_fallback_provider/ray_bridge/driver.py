@@ -105,7 +105,7 @@ class _Parsed(AutoscalingConfig):
     def __init__(self, config: Config) -> None:
         super().__init__(config, skip_content_hash=True)
         # Ray would hash every node type's config anew, twice a round.
-        self.get_node_type_configs = cache(self.get_node_type_configs)  # type: ignore[method-assign]
+        self.get_node_type_configs = cache(super().get_node_type_configs)
 
     def dump(self) -> str:
         """Only for a line of the log at each start, which as YAML would cost more than the rest of it."""
