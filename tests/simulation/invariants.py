@@ -48,6 +48,8 @@ class Referee:
         self.answered_at = 0  # when a launch call was last under way
         self.ended_at = {}  # by token: when its last call returned
         self.calling = Counter()  # calls under way, by token: a dead autoscaler's may hang beside its heir's
+        self.ending_at = {}  # by id: when a call to end it was last sent, until that returns
+        self.whole = set()  # the tokens of launches for gangs
         self.overtaken = set()  # tokens whose second call was answered before their first
         self.late = set()  # ids of machines whose claim had passed its deadline; they only have to go
         self.controls = {}  # by name: when it was given, and the control
@@ -133,6 +135,7 @@ class Referee:
             self.planned_at.setdefault(step.args[0].token, self.sim.clock.now())
             self.answered_at = self.sim.clock.now()
             token = step.args[0].token
+            self.whole.update([token] * step.args[0].whole)
             if step.phase == "sent":
                 self.calling[token] += 1
             elif step.phase == "after":
@@ -142,6 +145,7 @@ class Referee:
         elif step.method in ("terminate", "release"):
             for instance in step.args[0]:
                 id_ = getattr(instance, "id", instance)
+                self.ending_at[id_] = -math.inf if step.phase == "after" else self.sim.clock.now()
                 if self.booting.pop(id_, None) and not self.sim.ray.node_on(id_):
                     self.struck.add(id_)  # there is no raylet to drain, though one may yet start
 
@@ -310,7 +314,11 @@ class Referee:
         for machine in self.sim.machines():
             # A node that is emptied for a gang is kept from Ray's autoscaler until its raylet has gone.
             draining = (node := self.sim.ray.node_on(machine.id)) and node.draining
-            unknown = not (machine.id in tracked or draining or self._under_way(machine.tags.get(tags.CLAIM)))
+            # So is a gang's part while the calls for its rest are out, and a node that is slow to end.
+            held = machine.tags.get(tags.CLAIM) in self.whole and self._under_way(*self.calling)
+            ending = self.sim.clock.now() - self.ending_at.get(machine.id, -math.inf) < ADOPTION_SECONDS
+            launching = self._under_way(machine.tags.get(tags.CLAIM))
+            unknown = not (machine.id in tracked or draining or held or ending or launching)
             if self._overdue("untracked", machine, unknown, seconds) > ADOPTION_SECONDS:
                 self.flag("untracked", f"Ray does not know of {machine.id}")
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from ray_fallback_provider.control.owners import PRIORITY_KEY
 from tests.situations.support import GPU, NODE, SMALL, cluster, held, node_type
 
 pytestmark = pytest.mark.slow
@@ -173,3 +174,15 @@ def test_work_may_try_a_queue_in_which_only_other_work_is_overdue(in_memory):
     small = sim.ray.tasks({**GPU, "CPU": 1}, selector={"ray.io/node-group": "gpu"})
 
     assert sim.until(lambda: small.running, 120)
+
+
+def test_a_queued_gang_moves_on_though_an_urgent_one_waits_for_the_same_limit(in_memory):
+    """The urgent one would take the room that the jobs give up, but it cannot be bought while they stay."""
+    sim = on_slurm(in_memory, [FIRST, SECOND], [], max_gpus=4, make_room_after_seconds=None)
+    sim.set_scenario(capacity=busy("p1"))
+    queued = sim.ray.gang([GPU] * 3, seconds=30)
+    sim.run(20)
+    urgent = sim.ray.gang([GPU] * 4, selector={"ray-fallback/pool": "second"}, seconds=30)
+    urgent.metadata = {PRIORITY_KEY: "1"}
+
+    assert sim.until(lambda: queued.finished_at and urgent.finished_at, 900)

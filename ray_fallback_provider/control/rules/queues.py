@@ -93,7 +93,13 @@ class Queues:
             alone, full = self._on_their_own(view, snapshot, keys), self._full(view, overdue, pools)
             for worth_trying in self._other_zones(view, {id: overdue[id] for id in ids}):
                 stock = {key: each for key, each in full.items() if key not in worth_trying}
-                escape = make(replace(alone, nodes=nodes, stock={**stock, **snapshot.stock}))
+                elsewhere = replace(alone, nodes=nodes, stock={**stock, **snapshot.stock})
+                escape = make(elsewhere)
+                # The jobs' share of a limit must not go to others, for whom it is not bought while they stay.
+                if any(w.demand in keys and w.limited for w in escape.waiting) and (
+                    others := _held_up(plan, overdue) - keys
+                ):
+                    escape = make(_without(elsewhere, others))
                 short = any(w.demand in keys and w.cause == "shortage" for w in escape.waiting)
                 if not short or launches_for(escape, keys):
                     break
@@ -264,6 +270,20 @@ def _hides_room(offering: Offering) -> bool:
 
 def _queue_of(offering: Offering) -> tuple[int, str]:
     return offering.pool_index, offering.zone
+
+
+def _held_up(plan: Plan, overdue: Collection[str]) -> set[DemandId]:
+    """The demand that a limit holds back, or that counts on one of these jobs."""
+    riding = (key for key, ids in plan.hosts.items() if not ids.isdisjoint(overdue))
+    return {waiting.demand for waiting in plan.waiting if waiting.limited}.union(riding)
+
+
+def _without(snapshot: Snapshot, keys: Collection[DemandId]) -> Snapshot:
+    gangs, tasks = (
+        (g for g in snapshot.gangs if g.key not in keys),
+        (t for t in snapshot.tasks if t.key not in keys),
+    )
+    return replace(snapshot, gangs=tuple(gangs), tasks=tuple(tasks))
 
 
 def _still_queued(waiting: Waiting, offering: Offering) -> Waiting:
