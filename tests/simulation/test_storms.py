@@ -33,7 +33,7 @@ def test_a_storm_that_once_showed_a_fault(seed):
     assert play(seed)["rounds"] >= 10
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 16, 53, -1, -2], ids=named)
+@pytest.mark.parametrize("seed", [0, 1, 2, 16, 53, -1, -2, -6], ids=named)
 @pytest.mark.long
 def test_a_storm_through_the_real_clients(seed):
     assert play(seed, memory=False)["rounds"] >= 10

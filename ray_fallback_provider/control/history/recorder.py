@@ -71,7 +71,7 @@ class Recorder:
     def record(self, view: View, cache: InstanceCache, index: OfferingIndex) -> Actions:
         """Call it once in each round, before the plan."""
         now = self._wall_time()
-        billed = [each for each in cache.live() if each.state is not State.QUEUED]
+        billed = [each for each in cache.live() if _bills(view, each)]
         if self._last_round is None:
             # The head's own machine may have been stopped, and started again by `ray up`.
             booted = min(psutil.boot_time(), now)
@@ -147,6 +147,13 @@ def _life(node: NodeRecord, instance: Instance) -> Json:
         "market": instance.market,
         "usd_per_hour": node.price,
     }
+
+
+def _bills(view: View, instance: Instance) -> bool:
+    """A cloud may list a machine while it still looks for a host, and then refuse the launch."""
+    node = view.nodes.get(instance.id)
+    unplaced = instance.state is State.PENDING and not (node and (node.instance or node.raylet))
+    return instance.state is not State.QUEUED and not unplaced
 
 
 def _usage(view: View, instance: Instance, index: OfferingIndex) -> Usage:
