@@ -64,9 +64,8 @@ class Returns:
 
     def kept(self, view: View) -> set[str]:
         id, until = self._landed
-        landed = (
-            {id} if id in view.raylets and not view.raylets[id].used and not view.reached(until) else set()
-        )
+        is_idle = id in view.raylets and not view.raylets[id].used
+        landed = {id} if is_idle and not view.reached(until) else set()
         return landed | ({self._move.old, self._new(view, self._move)} if self._move else set())
 
     def check(self, view: View, savings: Mapping[str, Saving], may_begin: bool) -> Actions:
@@ -97,9 +96,8 @@ class Returns:
             if self._move or not (may_begin and calm):
                 break
             poll = self._next_look.get(id)
-            if (
-                view.is_due(poll) if poll and poll.at == at else view.reached(at)
-            ) and view.actors is not None:
+            has_come = view.is_due(poll) if poll and poll.at == at else view.reached(at)
+            if has_come and view.actors is not None:
                 self._look(view, view.nodes[id], *_targets(view, own, savings.get(id), exposure))
         if due:
             view.alarms.deadlines.update(end for _, end in view.spot.cool_downs().values())
@@ -112,10 +110,8 @@ class Returns:
         """Begin to move this node's work if a target may have room, and say when to look at it again."""
         cooling = view.spot.cooling(targets)
         if any(o.key not in cooling and _has_room(view, o) for o in targets):
-            self._move, again = (
-                _begin(view, node, targets, why),
-                Poll(view.now + AGAIN_SECONDS, AGAIN_SECONDS),
-            )
+            self._move = _begin(view, node, targets, why)
+            again = Poll(view.now + AGAIN_SECONDS, AGAIN_SECONDS)
         else:
             again = Poll(min([view.now + STOCKOUT_SECONDS, *cooling.values()]), STOCKOUT_SECONDS)
         self._next_look[node.id] = again

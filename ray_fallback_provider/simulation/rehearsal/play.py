@@ -151,7 +151,8 @@ class _Rehearsal:
             # The idle nodes that the work leaves behind are part of its cost.
             at_rest = len(sim.workers()) <= sum(node_type.min_workers for node_type in types.values())
             timeout = max(idle_timeout(sim, name) for name in types)
-            overdue = now > self._advanced_at + self._patience + timeout
+            overdue = now > (patient_until := self._advanced_at + self._patience + timeout)
+            self._pace.expect(self._start + patient_until)
             if self._cluster.provider.spares:  # which never go
                 ended_at = max(job.finished_at or 0 for job in sim.ray.jobs)
                 self._pace.expect(rests_at := ended_at + timeout + SETTLING_SECONDS)
