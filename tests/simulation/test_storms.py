@@ -15,7 +15,7 @@ SEEDS = range(33)
 WITH_AZURE = range(-8, 0)
 # Each has shown a fault in the provider.
 REGRESSIONS = (-47, 34, 80, 83, 84, 127, 167, 202, 210, 293, 335, 383, 473, 632, 712, 822, 890)
-REGRESSIONS += (1051, 1118, 1163, 1262, 1836, 1933, 2205, 2322)
+REGRESSIONS += (1051, 1118, 1163, 1262, 1437, 1836, 1933, 2205, 2322)
 
 
 def named(seed):

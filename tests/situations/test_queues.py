@@ -186,3 +186,18 @@ def test_a_queued_gang_moves_on_though_an_urgent_one_waits_for_the_same_limit(in
     urgent.metadata = {PRIORITY_KEY: "1"}
 
     assert sim.until(lambda: queued.finished_at and urgent.finished_at, 900)
+
+
+def test_jobs_that_start_together_during_a_restart_do_not_stay_over_a_limit(in_memory):
+    sim = on_slurm(in_memory, [FIRST, SECOND], busy("p1"), max_gpus=2)
+    sim.boot_seconds = 120
+    sim.ray.tasks(GPU, 5)
+    sim.crash_at("launch", "after", nth=2)
+    assert sim.until(lambda: held(sim) == {"p2": 2}, 120)
+    sim.set_scenario(capacity=[])
+    sim.wait(5)
+    assert len(sim.workers()) == 4
+
+    sim.run(30)
+
+    assert len(sim.workers()) == 2

@@ -52,6 +52,7 @@ class Queues:
         self._wanted_at: dict[str, float] = {}
         self._demand: dict[str, Counter[DemandId]] = {}  # what each queued node is for
         self._late: dict[str, Offering] = {}  # jobs that have been overdue, until they join
+        self._has_planned = False
         self._racing: set[str] = set()  # the tokens of launches that were out meanwhile, until they join
         self._went_back_at: dict[str, float] = {}
         self._tours: dict[DemandId, _Tour] = {}
@@ -110,6 +111,9 @@ class Queues:
             actions += self._leave(view, ids, escape, coming)
             # Each plan keeps to the limits, but two together might not.
             plan = overlay(plan, escape, keys, plan.launches or leaving)
+        if not self._has_planned:  # any job may have been overdue before a restart
+            self._late = {id: n.offering for id, n in view.nodes.items() if n.offering and n.offering.queues}
+            self._has_planned = True
         # A job can start between the launch of its work elsewhere and its own cancellation.
         started = {id: o for id, o in self._late.items() if view.alive(id) and not view.nodes[id].raylet}
         self._late = started | overdue
