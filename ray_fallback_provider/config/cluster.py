@@ -62,7 +62,7 @@ class Cluster:
 
     @cached_property
     def cards(self) -> set[tuple[str | None, str | None]]:
-        """Those of its offerings."""
+        """Each model of accelerator that is on offer, with its memory in GB; None for what is not known."""
         return {offering.card for offering in self.offerings}
 
     @classmethod

@@ -35,13 +35,13 @@ class View:
     alarms: Alarms
 
     def reached(self, deadline: float) -> bool:
-        """Whether this moment has come. If not, it sets an alarm."""
+        """Whether this moment has come. If not, an alarm is set, so that a rehearsal plays a round then."""
         if self.now < deadline:
             self.alarms.deadlines.add(deadline)
         return self.now >= deadline
 
     def is_due(self, poll: Poll) -> bool:
-        """Like `reached`, for a poll."""
+        """Whether it is time for this poll. If not, it is noted among the round's alarms."""
         if self.now < poll.at:
             self.alarms.polls.add(poll)
         return self.now >= poll.at

@@ -205,7 +205,7 @@ class Driver:
 
     @property
     def alarms(self) -> Any:
-        """Those of our controller, which must have played a round."""
+        """When our controller next needs a round. It can be read only after the first."""
         return self.autoscaler._ray_fallback.controller.alarms
 
     def tracked(self) -> dict[str, str]:

@@ -138,7 +138,7 @@ class Ledger:
     @property
     def next_change(self) -> float:
         """When, in seconds since the scenario began, one of its entries next begins or ends."""
-        return self._now().end
+        return self._present().end
 
     def live(self) -> list[Machine]:
         with self.lock:
@@ -168,7 +168,7 @@ class Ledger:
 
     def quotas(self, where: Where, size: Size) -> list[Quota]:
         """Those that such an instance draws on now."""
-        return [quota for quota in self._now().quotas if size.units(quota) and quota.covers(where)]
+        return [quota for quota in self._present().quotas if size.units(quota) and quota.covers(where)]
 
     def quota_used(self, quota: Quota, where: Where) -> int:
         """The vCPUs or GPUs that count against this quota for a launch there."""
@@ -193,13 +193,15 @@ class Ledger:
 
     def zones_out(self, cloud: str, region: str) -> set[str]:
         """The zones of this region whose API is down now."""
-        here = {fault.zone for fault, _ in self._now().faults if fault.zone and fault.zone.startswith(region)}
+        here = {
+            fault.zone for fault, _ in self._present().faults if fault.zone and fault.zone.startswith(region)
+        }
         return {zone for zone in here if self.fault("zone_outage", Where(cloud, region, zone))}
 
     def fault(self, kind: FaultKind, where: Where) -> Fault | None:
         """The fault of this kind that strikes now, if any. It uses up one of its `times`."""
         with self.lock:
-            for fault, turn in self._now().faults:
+            for fault, turn in self._present().faults:
                 if fault.kind == kind and fault.covers(where):
                     if not fault.times:
                         return fault
@@ -210,7 +212,7 @@ class Ledger:
 
     @property
     def times_used(self) -> int:
-        """Of all the faults that strike only so many times."""
+        """How often the faults that have a `times` have struck, in all."""
         return self._fired.total()
 
     def add(self, machine: Machine) -> Machine:
@@ -242,7 +244,7 @@ class Ledger:
     def tick(self) -> None:
         """Let time take effect. Stand-ins call it before they answer."""
         with self.lock:
-            faults = self._now().faults
+            faults = self._present().faults
             for machine in self.live():
                 exposed = machine.where.market == "spot" and machine.ends_at is None
                 if exposed and (fault := self.fault("interrupt", machine.where)):
@@ -268,10 +270,10 @@ class Ledger:
             self.set_state(machine, "gone" if machine.where.market == "spot" else "stopped")
 
     def _rule(self, where: Where) -> Capacity | None:
-        return next((rule for rule in self._now().capacity if rule.covers(where)), None)
+        return next((rule for rule in self._present().capacity if rule.covers(where)), None)
 
-    def _now(self) -> _Stretch:
-        """A scenario made from a trace has hundreds of entries, of which few hold at a time."""
+    def _present(self) -> _Stretch:
+        """The entries that hold now. They are kept, since a scenario made from a trace has hundreds."""
         stretch, elapsed = self._stretch, self.clock.now() - self.started_at
         if not (stretch and stretch.scenario is self.scenario and stretch.start <= elapsed < stretch.end):
             stretch = self._stretch = _Stretch.at(self.scenario, elapsed)

@@ -250,12 +250,12 @@ class Scenario(*key_models("ScenarioKeys").values(), Model):  # type: ignore[mis
 
     @property
     def sections(self) -> dict[str, ScenarioSection]:
-        """By cloud."""
+        """The sections that clouds add to it, such as `slurm:`, by the cloud's name."""
         return {cloud: section for cloud in CLOUDS if (section := vars(self).get(cloud))}
 
     @property
     def partitions(self) -> dict[str, Partition]:
-        """With none, every partition has room for everything."""
+        """The partitions that it describes, by name. With none, every partition has room for everything."""
         return {
             name: each
             for section in self.sections.values()

@@ -31,9 +31,9 @@ def reclaimed(at, **match):
     return {"kind": "interrupt", "seconds": 0, "after_seconds": at, "until_seconds": at + 5, **match}
 
 
-def story(config, scenario, skip):
+def story(config, scenario, skip, more_nodes_than=1):
     outcome = rehearse(load(config, scenario), DAY, skip)
-    assert outcome.finished
+    assert outcome.finished and len(outcome.nodes) > more_nodes_than
     spans = [each.spans for each in (*outcome.work.values(), *outcome.nodes)]
     return spans, outcome.attempts, [(event.at, event.kind) for event in outcome.events]
 
@@ -101,7 +101,7 @@ SPOT_COMES_BACK = Scenario(
     [(RETURNS, SPOT_COMES_BACK), (EXAMPLES / "aws.yaml", EXAMPLES / "scenarios" / "rough_night.yaml")],
 )
 def test_skipping_quiet_rounds_changes_no_figure(files):
-    assert story(*files, skip=True)[:2] == story(*files, skip=False)[:2]
+    assert story(*files, skip=True)[:2] == story(*files, skip=False, more_nodes_than=5)[:2]
 
 
 @pytest.mark.parametrize("back_at", [560, 575, 590, 700])

@@ -150,8 +150,9 @@ def _life(node: NodeRecord, instance: Instance) -> Json:
 
 
 def _bills(view: View, instance: Instance) -> bool:
-    """A cloud may list a machine while it still looks for a host, and then refuse the launch."""
+    """Whether a live instance is taken to cost money."""
     node = view.nodes.get(instance.id)
+    # Until its launch call has an answer, the cloud may still find no host for it.
     unplaced = instance.state is State.PENDING and not (node and (node.instance or node.raylet))
     return instance.state is not State.QUEUED and not unplaced
 

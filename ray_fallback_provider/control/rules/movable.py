@@ -49,7 +49,7 @@ def same(own: Mapping[str, str], *keys: str) -> Selector:
 
 
 def _same_card(view: View, node: NodeRecord) -> Selector:
-    """A card whose memory is not known, as on Slurm, counts as the same."""
+    """A selector for this node's model and size of card. An unknown size, as on Slurm, matches too."""
     model, own = node.labels.get(labels.ACCELERATOR), node.labels.get(labels.GPU_MEMORY)
     sizes = sorted({size for name, size in view.cluster.cards if name == model and size and size != own})
     other_size = (Requirement(labels.GPU_MEMORY, tuple(sizes), negated=True),) if own and sizes else ()

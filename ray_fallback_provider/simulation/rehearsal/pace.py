@@ -45,7 +45,7 @@ def _budget_news(report: Report, now: float) -> float:
 
 
 def world(sim: Simulation) -> object:
-    """What the provider and Ray could see of the machines and the work. It is for comparing."""
+    """A value that changes whenever the machines or the work do, or a fault uses up one of its `times`."""
     return (
         len(sim.ray.open_jobs),
         [(m.id, m.state, m.ends_at, m.maintenance_at, m.unhealthy_since) for m in sim.machines()],
@@ -67,10 +67,10 @@ class Pace:
         self._sim, self._cluster = sim, cluster
         self._moments = set(planned)
         self._world: object = None
-        self._books: object = None
+        self._books: object = None  # the count of launch calls, and the provider's latest event
         self._retries: set[float] = set()  # for waiting work
         self._changed_at = self._world_changed_at = sim.clock.now()
-        self._relief = -math.inf  # the scenario's next, in seconds since it began
+        self._relief = -math.inf  # when the scenario next makes room, in seconds since it began
         self._news: dict[Poll, float] = {}  # when each could first find any
 
     def expect(self, moment: float) -> None:
@@ -127,7 +127,7 @@ class Pace:
         return min([began + self._relief, *deadlines, *(at for at in retries if at > now + STOCKOUT_SECONDS)])
 
     def _next_poll(self, poll: Poll) -> float:
-        """It waits for news, but keeps its beat, or it would find room sooner than in life."""
+        """When to play this poll: the first of its regular times at which it could find anything new."""
         news = self._news[poll]
         if poll.every >= STOCKOUT_SECONDS and self._sim.elapsed < EXACT_SECONDS:
             return poll.at
